@@ -15,6 +15,7 @@ _Item = TypeVar("_Item")
 NODES = 1_000_000
 GPUS = 1_000_000
 WIRES = 5_000_000  # of a fabric; a full mesh of 2,048 nodes has 4.2 million
+PAIRED = 2_048  # ranks that all talk to each other, where each pair is timed: four million routes
 PARALLEL = 1_000_000  # NICs of a node, or TCP streams of a link
 MTU = 2**32  # bytes in an IPv6 jumbogram
 LAYERS = 10_000

@@ -9,25 +9,88 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from netsim.network.all_pairs import all_pairs, is_listed
 from netsim.network.groups import Edges, RankGroup
-from netsim.network.routes import Floats
+from netsim.network.routes import Floats, Ints
+from netsim.network.share_limits import Delay, ShareLimits, by_link
+from netsim.network.tiers import Tiers
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
 _TOLERANCE = 1e-9  # times this close count as equal
+_MOST_KINDS = 256
 
 
-def best_shares(group: RankGroup, size: float, delays: Floats) -> Floats:
-    """The shares of `size` bytes. Each of `group.pairs` takes its `delays` on top of its bytes."""
+def best_shares(group: RankGroup, size: float, delay: Delay) -> Floats:
+    """The shares of `size` bytes. Each route takes its `delay` on top of its bytes."""
     if size == 0 or group.size == 2 or _interchangeable(group):
         return np.full(group.size, 1 / group.size)
+    guess = _shares_by_speed(_speeds(group))
+    if is_listed(group):
+        return _by_pairs(group, size, delay, guess)
+    # No shares beat those that suit the links of the tiers. Mostly nothing else binds.
+    limits, unit = ShareLimits(group, size, delay), _seconds(group, size * guess, delay)
+    if not limits.allow(unit * (1 - _TOLERANCE)):
+        return guess
+    shares, finish = limits.soonest(unit)
+    if _seconds(group, size * shares, delay) < finish * (1 + _TOLERANCE):
+        return shares
+    kinds = _kinds(group)
+    if kinds.max() < _MOST_KINDS:
+        return _by_kinds(group, size / unit, lambda route: delay(route) / unit, kinds)
+    return _by_pairs(group, size, delay, guess)
+
+
+def _seconds(group: RankGroup, parts: Floats, delay: Delay) -> float:
+    edges, sizes = all_pairs(group, parts, parts)
+    return float((edges.drain(sizes) + delay(edges.route)).max())
+
+
+def _by_kinds(group: RankGroup, size: float, delay: Delay, kinds: Ints) -> Floats:
+    """The program with one unknown for each kind of position, whose members share it equally."""
+    from scipy.sparse import csr_array
+
+    members = np.bincount(kinds)
+    each = np.diag(size / members)  # the bytes of one member, if its kind has the whole
+    capacity, delays = by_link(group, delay)
+    loads = (group.cached(Tiers).carried(row[kinds], row[kinds]) for row in each)
+    rows = np.unique(np.column_stack([*(load / capacity for load in loads), delays]), axis=0)
+    while True:
+        totals, finish = _minimax(csr_array(rows[:, :-1]), rows[:, -1])
+        shares = (totals / members)[kinds]
+        edges, sizes = all_pairs(group, size * shares, size * shares)
+        delays, cap = delay(edges.route), edges.route.flow_cap
+        late = sizes / cap + delays > finish + _TOLERANCE
+        slopes = (each[kinds[edges.sources[late]]] + each[kinds[edges.targets[late]]]).T / cap[late]
+        more = np.unique(np.vstack([rows, np.column_stack([*slopes, delays[late]])]), axis=0)
+        if len(more) == len(rows):
+            return shares
+        rows = more
+
+
+def _kinds(group: RankGroup) -> Ints:
+    """A number for each position, the same for those that could change places."""
+    wiring = group.wiring
+    links = 2 * group.nodes, 2 * group.nodes + 1, wiring.first_inside + 2 * group.ranks
+    figures = [
+        wiring.switch_of[group.nodes] if wiring.cluster.fabric else np.zeros(group.size),
+        np.bincount(group.nodes)[group.nodes],
+        group.nic_share,
+        *(wiring.capacities[link] for link in (*links, links[-1] + 1)),
+        *(wiring.hop_table[link] for link in links[::2]),
+    ]
+    return np.unique(np.column_stack(figures), axis=0, return_inverse=True)[1].ravel()
+
+
+def _by_pairs(group: RankGroup, size: float, delay: Delay, guess: Floats) -> Floats:
+    """The program with one unknown for each position."""
     from scipy import sparse
 
     edges = group.pairs
     owners = _owners(edges, group.size)
-    guess = _shares_by_speed(_speeds(group))
-    # From here on, times are in units of the guess's time, which keeps the program near 1.
+    delays = delay(edges.route)
+    # Times are in units of the guess's time, which keeps the program near 1.
     unit = float((edges.drain(size * (owners @ guess)) + delays).max())
     size = size / unit
     delays = delays / unit
@@ -54,13 +117,16 @@ def _interchangeable(group: RankGroup) -> bool:
     """Whether it is as many ranks on each of some equal nodes in a star."""
     cluster = group.wiring.cluster
     nodes, members = np.unique(group.nodes, return_counts=True)
-    kinds = {cluster.nodes[node] for node in nodes.tolist()}
-    return cluster.fabric is None and len(kinds) == 1 and members.min() == members.max()
+    first = cluster.nodes[nodes[0]]
+    alike = (
+        cluster.nodes[node] is first or cluster.nodes[node] == first for node in nodes.tolist()
+    )
+    return cluster.fabric is None and members.min() == members.max() and all(alike)
 
 
 def _speeds(group: RankGroup) -> Floats:
     """Each position's rate in its slower direction, when all talk to all."""
-    edges = group.pairs
+    edges, _ = all_pairs(group, 1.0)
     speeds = np.zeros(group.size)
     np.maximum.at(speeds, edges.sources, 1 / edges.pace)
     inward = np.zeros(group.size)

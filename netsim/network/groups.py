@@ -1,5 +1,6 @@
 """What schedules and transports work with: a group of ranks, its edges, and steps over them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
@@ -7,13 +8,12 @@ from typing import NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from netsim import limits
 from netsim.network.plans import Load
-from netsim.network.routes import Floats, Ints, many_routes
+from netsim.network.routes import Floats, Ints, many_routes, sums_by
 from netsim.network.wiring import Wiring
 
 Built = TypeVar("Built")
-
-MOST_PAIRED = 2048  # ranks that may all talk to each other: four million routes
 
 
 class CollectiveCall(NamedTuple):
@@ -54,11 +54,10 @@ class RankGroup:
         self.size = len(ranks)
         self.ranks = np.array(ranks)
         self.nodes = wiring.node_of[self.ranks]
-        members: dict[int, int] = {}
-        for node in self.nodes.tolist():
-            members[node] = members.get(node, 0) + 1
+        nodes = self.nodes.tolist()
+        members = Counter(nodes)
         self.node_set = frozenset(members)
-        self.nic_share = np.array([wiring.nic_share(n, members[n]) for n in self.nodes.tolist()])
+        self.nic_share = wiring.nic_share(self.nodes, np.array([members[node] for node in nodes]))
         self.everyone = np.arange(self.size)
         self._cache: dict[object, object] = {}
 
@@ -75,12 +74,8 @@ class RankGroup:
     @cached_property
     def pairs(self) -> "Edges":
         """From each position to every other."""
-        if self.size > MOST_PAIRED:
-            raise ValueError(
-                "all-to-all, the butterfly and Hivemind join every pair of ranks, and take "
-                f"{MOST_PAIRED:,} at most, not {self.size:,}; use smaller groups, or for "
-                'all-reduce schedule="tree" with another transport than "hivemind"'
-            )
+        if self.size > limits.PAIRED:
+            raise too_many_pairs(self.size)
         sources, targets = np.nonzero(~np.eye(self.size, dtype=bool))
         return Edges(self, sources, targets)
 
@@ -105,6 +100,7 @@ class Edges:
 
     def __init__(self, group: RankGroup, sources: Ints, targets: Ints, acks: bool = False) -> None:
         wiring = self.wiring = group.wiring
+        self._positions = group.size
         self.sources = sources
         self.targets = targets
         self.count = len(sources)
@@ -119,7 +115,7 @@ class Edges:
         share = group.nic_share * (wiring.beside_acks[group.nodes] if acks else 1)
         reach = [np.where(remote, share[end], 1.0) for end in (sources, targets)]
         if wiring.cluster.fabric and remote.any():
-            crossing, wires = _wires(wiring, a[remote], b[remote])
+            crossing, wires = wires_between(wiring, a[remote], b[remote])
             edge.append(each[remote][crossing])
             link.append(wires)
             reach.append(np.ones(len(wires)))
@@ -129,7 +125,7 @@ class Edges:
         self._edge = np.concatenate(edge)[order]
         used = np.concatenate(link)[order]
         self._starts = self._edge.searchsorted(each)
-        self._links, self._slot = np.unique(used, return_inverse=True)
+        self.links, self._slot = np.unique(used, return_inverse=True)
         self._capacity = wiring.capacities[used] * np.concatenate(reach)[order]
         self.route = many_routes(wiring.hop_table, used, self._starts, remote)
         self.longest = float(self.route.latency.max())
@@ -137,7 +133,7 @@ class Edges:
         # A link whose rate changes is left to the engine, unless some of its NICs are unused.
         self._steady: slice | NDArray[np.bool_] = slice(None)
         if wiring.traces:
-            changing = np.array([link in wiring.traces for link in self._links.tolist()])
+            changing = np.array([link in wiring.traces for link in self.links.tolist()])
             self._steady = ~changing[self._slot] | (self._capacity < wiring.capacities[used])
 
     @property
@@ -153,6 +149,11 @@ class Edges:
     def wire_time(self, sizes: Floats) -> float:
         """Seconds until all edges have sent their bytes."""
         return float(self.drain(sizes).max())
+
+    def handled(self, sizes: Floats) -> Floats:
+        """The bytes that each position sends and receives."""
+        sent = sums_by(self.sources, sizes, self._positions)
+        return sent + sums_by(self.targets, sizes, self._positions)
 
     @cached_property
     def pace(self) -> Floats:
@@ -177,19 +178,34 @@ class Edges:
         return self._load(np.ones(self.count))
 
     def _load(self, shares: Floats) -> tuple[Load, float]:
-        totals = np.bincount(self._slot, shares[self._edge])
+        totals = self._totals(shares)
         some = totals > 0
-        carried = dict(zip(self._links[some].tolist(), totals[some].tolist(), strict=True))
+        carried = dict(zip(self.links[some].tolist(), totals[some].tolist(), strict=True))
         least = max(
             self._waits(shares)[self._steady].max(initial=0), (shares / self.route.flow_cap).max()
         )
-        return Load.on(self.wiring, carried, float(shares[self._counted].sum())), float(least)
+        return Load.on(self.wiring, carried, self._leaving(shares)), float(least)
 
     def _waits(self, sizes: Floats) -> Floats:
-        return np.bincount(self._slot, sizes[self._edge])[self._slot] / self._capacity
+        return self._totals(sizes)[self._slot] / self._capacity
+
+    def _totals(self, sizes: Floats) -> Floats:
+        return sums_by(self._slot, sizes[self._edge])
+
+    def _leaving(self, sizes: Floats) -> float:
+        return float(sizes[self._counted].sum())
 
 
-def _wires(wiring: Wiring, a: Ints, b: Ints) -> tuple[Ints, Ints]:
+def too_many_pairs(ranks: int) -> ValueError:
+    return ValueError(
+        "all-to-all, the butterfly and Hivemind have to be timed pair by pair here, for "
+        f"{limits.PAIRED:,} ranks at most, netsim's limit, not {ranks:,}; docs/limits.md says "
+        'when. Use smaller groups, or for all-reduce schedule="tree" with another transport '
+        'than "hivemind"'
+    )
+
+
+def wires_between(wiring: Wiring, a: Ints, b: Ints) -> tuple[Ints, Ints]:
     """For each wire on each route from nodes `a` to nodes `b`: the route's index, and the wire."""
     nodes = len(wiring.cluster.nodes)
     keys, which = np.unique(wiring.switch_of[a] * nodes + wiring.switch_of[b], return_inverse=True)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from netsim import checks
+from netsim import checks, limits
 from netsim.device import Device
 from netsim.network.cluster import Cluster, Node
 from netsim.network.collectives import checked_schedule, checked_sizes
-from netsim.network.groups import MOST_PAIRED, CollectiveCall, RankGroup, Step
+from netsim.network.groups import CollectiveCall, RankGroup, Step
 from netsim.network.hosts import HostLimits
 from netsim.network.hub import download_cost, switch_of, through_hub, upload_cost
 from netsim.network.plans import NO_LOAD, Load, Phase, TransferPlan
@@ -23,6 +23,7 @@ from netsim.network.untuned import UntunedHosts
 from netsim.network.wiring import Wiring
 
 _REMEMBERED = 100_000  # about the ranks in all remembered plans; past it, they are forgotten
+_PLANS_A_RANK = 16  # or so many for each rank, on a large cluster
 _MOST_CONNECTIONS = 8192
 
 Replica = Callable[[int], Collection[int]] | None  # gives the ranks of a rank's nested replica
@@ -106,7 +107,7 @@ class Planner:
         if found is None:
             weight = 20 + len(ranks) + np.size(nbytes)
             self._held += weight
-            if self._held > _REMEMBERED:
+            if self._held > max(_REMEMBERED, _PLANS_A_RANK * self._hub):
                 self._plans.clear()
                 self._groups.clear()
                 self._held = weight
@@ -120,11 +121,11 @@ class Planner:
             return _Connection(NO_LOAD, math.inf, 0.0, 0.0, (a, b))
         links = wiring.links(source, target)
         route = one_route([wiring.hops[link] for link in links], remote=a != b)
-        limits = [route.flow_cap] + [wiring.capacity[k] for k in links if k not in wiring.traces]
+        rates = [route.flow_cap] + [wiring.capacity[k] for k in links if k not in wiring.traces]
         if a != b and not bulk:
             for node, link in (a, links[0]), (b, links[-1]):
-                if (share := wiring.nic_share(node, 1)) < 1:
-                    limits.append(share * wiring.capacity[link])
+                if (share := 1 / wiring.nics_in_use[node]) < 1:
+                    rates.append(share * wiring.capacity[link])
         load = Load.on(wiring, dict.fromkeys(links, 1.0), float(a not in (b, wiring.hub)))
         if a == wiring.hub:
             tail = download_cost(route)
@@ -132,7 +133,7 @@ class Planner:
             tail = upload_cost(route) + self._cluster.overhead
         else:
             tail = self.transport.message_cost(route, posted=not bulk) + self._cluster.overhead
-        limit = rate = min(limits)
+        limit = rate = min(rates)
         if load.varying:
             rate = min(limit, *(wiring.capacity[link] for link in links))
         self.limits.see_message(route, rate)
@@ -182,7 +183,7 @@ class Planner:
         self.limits.see_steps(steps)
         if call.group.has_pairs:  # the routes of all pairs are too large to keep for many groups
             self._pairs += len(ranks) ** 2
-            if self._pairs > MOST_PAIRED**2 / 4:
+            if self._pairs > limits.PAIRED**2 / 4:
                 self._groups = {ranks: call.group}
                 self._pairs = len(ranks) ** 2
         return plan, members

@@ -81,6 +81,30 @@ def many_routes(hops: Floats, used: Ints, starts: Ints, remote: NDArray[np.bool_
     return _route(totals, remote, np.minimum)
 
 
+def sums_by(labels: Ints, values: Floats, least: int = 0) -> Floats:
+    """The sum of the values with each label from 0, for at `least` so many labels."""
+    return np.bincount(labels, values, least).astype(float, copy=False)
+
+
+def joined(first: Floats, second: Floats) -> Floats:
+    """Both have a Hop in each row. The Hops that stand for one after the other."""
+    summed = np.arange(first.shape[1]) < _SUMMED
+    return np.where(summed, first + second, np.minimum(first, second))
+
+
+def severity(hops: Floats) -> list[Floats]:
+    """For a Hop in each row, the figures that slow a flow, with signs such that more is slower."""
+    latency, _, loss, window, segment, per_stream, flow_cap = hops.T
+    return [latency, loss, -window, -segment, per_stream, -flow_cap]
+
+
+def least_flow_cap(hops: Floats, length: int) -> float:
+    """No route of up to `length` of these Hops has a lower cap."""
+    most, least = Hop(*hops.max(axis=0).tolist()), Hop(*hops.min(axis=0).tolist())
+    worst = most._replace(window=least.window, segment=least.segment, flow_cap=least.flow_cap)
+    return one_route(length * [worst], remote=True).flow_cap
+
+
 def _route(
     totals: Sequence[Value],
     remote: bool | NDArray[np.bool_],

@@ -10,6 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from netsim.network.all_pairs import all_pairs, all_pairs_of
 from netsim.network.balancing import best_shares
 from netsim.network.groups import CollectiveCall, Edges, RankGroup, Step
 from netsim.network.routes import Floats, Ints, Route
@@ -148,18 +149,16 @@ def butterfly(group: RankGroup, cost: MessageCost, size: float) -> Iterator[Step
 
     Diskin et al., "Distributed Deep Learning in Open Collaborations" (arXiv 2106.10207).
     """
-    edges = group.pairs
-    delays = 2 * cost(edges.route)
-    parts = size * best_shares(group, size, delays)
+    parts = size * best_shares(group, size, lambda route: 2 * cost(route))
     # Sums go back while inputs still come in, so both directions of a link are busy together.
-    sizes = parts[edges.sources] + parts[edges.targets]
-    yield Step(edges, sizes, float((edges.drain(sizes) + delays).max()), 2)
+    edges, sizes = all_pairs(group, parts, parts)
+    yield Step(edges, sizes, float((edges.drain(sizes) + 2 * cost(edges.route)).max()), 2)
 
 
 def all_to_all(group: RankGroup, cost: MessageCost, sizes: Floats | float) -> Iterator[Step]:
     """Everyone sends to everyone at once: the same bytes to each, or those of a matrix."""
-    edges = group.pairs
-    each = sizes[edges.sources, edges.targets] if isinstance(sizes, np.ndarray) else sizes
+    uneven = isinstance(sizes, np.ndarray)
+    edges, each = all_pairs_of(group, np.asarray(sizes)) if uneven else all_pairs(group, sizes)
     yield exchange(edges, cost, each)
 
 
@@ -175,8 +174,7 @@ def _doublings(size: int) -> list[int]:
 
 def _sites(group: RankGroup) -> list[Ints]:
     """The group's positions by site, or by node if they are all in one site."""
-    site_of = {rank: i for i, site in enumerate(group.wiring.cluster.sites) for rank in site}
-    labels = [site_of[rank] for rank in group.ranks.tolist()]
+    labels = group.wiring.site_of[group.ranks].tolist()
     sites: dict[int, list[int]] = {}
     for position, label in enumerate(labels if len(set(labels)) > 1 else group.nodes.tolist()):
         sites.setdefault(label, []).append(position)

@@ -13,6 +13,7 @@ from netsim.network.fabric import Fabric, Vertex
 from netsim.network.link import Link, free_rate
 from netsim.network.routes import Floats, Hop, Ints
 from netsim.network.trace import Sampled, Trace
+from netsim.network.tree import as_tree, path_in
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -80,22 +81,24 @@ class Wiring:
         self._between: dict[tuple[Vertex, Vertex], tuple[int, ...]] = {}
         self._wire: dict[tuple[Vertex, Vertex], int] = {}
         self.host_rates: dict[int, float] = {}  # of the links that may be faster than their hosts
+        self.nics_in_use = [min(node.gpus, node.nics) for node in cluster.nodes]
+        self._nics_in_use = np.array(self.nics_in_use)
         fabric = cluster.fabric
         for index, node in enumerate(cluster.nodes):
             absent = fabric is not None and fabric.attach[index] is None
-            self._add_pair(None if absent else node.link, node.nics)
+            self._add_pairs(None if absent else node.link, node.nics, 1)
         if cluster.transport == "nccl":
             self._bind_to_hosts()
-        for index in cluster.node_of:
-            node = cluster.nodes[index]
-            self._add_pair(node.interconnect if node.gpus > 1 else None, 1)
+        for node in cluster.nodes:
+            self._add_pairs(node.interconnect if node.gpus > 1 else None, 1, node.gpus)
         for wire in fabric.wires if fabric else ():
             index = self._wire[wire.source, wire.target] = len(self.hops)
             self._add(wire.link, 1, Hop.over(wire.link), wire.link.up, wire.link.up_trace)
             if not wire.shared:
                 self.hops[index] = self.hops[index]._replace(flow_cap=self.capacity[index])
                 self.capacity[index] = math.inf
-        if fabric:
+        self.tree = as_tree(fabric, self._wire) if fabric else None
+        if fabric and not self.tree:
             self._check_routes()
 
     def payload_rate(self, index: int, line_rate: float) -> float:
@@ -105,10 +108,9 @@ class Wiring:
         rate = free_rate(link, line_rate) * count * (link.payload_share if self.framed else 1) / 8
         return min(rate, self.host_rates.get(index, math.inf))
 
-    def nic_share(self, node: int, members: int) -> float:
+    def nic_share(self, nodes: Ints, members: Ints) -> Floats:
         """The share of a node's NICs that `members` of its GPUs reach: one each, or their part."""
-        each = self.cluster.nodes[node]
-        return min(1.0, members / min(each.gpus, each.nics))
+        return np.minimum(1.0, members / self._nics_in_use[nodes])
 
     def links(self, source: int, target: int) -> tuple[int, ...]:
         """The links from one rank to another."""
@@ -123,6 +125,8 @@ class Wiring:
         if fabric is None:
             return ()
         ends = fabric.vertex(a), fabric.vertex(b)
+        if self.tree:
+            return path_in(self.tree, *ends)
         if ends not in self._between:
             if ends in self._wire and (fabric.direct or ends[0] == ends[1]):
                 path = list(ends)
@@ -154,6 +158,14 @@ class Wiring:
     def node_of(self) -> Ints:
         """Each rank's node."""
         return np.array(self.cluster.node_of)
+
+    @cached_property
+    def site_of(self) -> Ints:
+        """Each rank's site."""
+        sites = self.cluster.sites
+        numbers = np.empty(len(self.node_of), dtype=np.intp)
+        numbers[list(chain(*sites))] = np.repeat(np.arange(len(sites)), list(map(len, sites)))
+        return numbers
 
     @cached_property
     def switch_of(self) -> Ints:
@@ -209,19 +221,21 @@ class Wiring:
                     self.host_rates[index] = rate
                     self.capacity[index] = min(rate, self.capacity[index])
 
-    def _add_pair(self, link: Link | None, count: int) -> None:
+    def _add_pairs(self, link: Link | None, count: int, pairs: int) -> None:
+        """So many pairs of an up and a down link, each `count` of `link` side by side."""
         if link is None:
-            self.capacity += 2 * [math.inf]
-            self.hops += 2 * [_NO_HOP]
-            self.ends += 2 * [(None, 0)]
-        elif self._repeats(link, count):  # as thousands do, which would be slow to work out
-            self.capacity += self.capacity[-2:]
-            self.hops += self.hops[-2:]
-            self.ends += self.ends[-2:]
-        else:
+            self.capacity += 2 * pairs * [math.inf]
+            self.hops += 2 * pairs * [_NO_HOP]
+            self.ends += 2 * pairs * [(None, 0)]
+            return
+        while pairs and not self._repeats(link, count):
             hop = Hop.over(link)
             self._add(link, count, hop, link.up, link.up_trace)
             self._add(link, count, hop, link.down, link.down_trace)
+            pairs -= 1
+        self.capacity += pairs * self.capacity[-2:]  # thousands would be slow to work out
+        self.hops += pairs * self.hops[-2:]
+        self.ends += pairs * self.ends[-2:]
 
     def _repeats(self, link: Link, count: int) -> bool:
         last, beside = self.ends[-1] if self.ends else (None, 0)

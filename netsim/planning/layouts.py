@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from netsim import algorithms
-from netsim.network.groups import MOST_PAIRED
 from netsim.planning import pipelines, savers
 from netsim.planning.placements import Placement
 from netsim.planning.schemes import Layout
@@ -22,7 +21,7 @@ from netsim.training.stages import divisors
 LARGEST_PASS = 64  # samples
 GAIN = 1.005  # a later layout must be so many times as fast to replace a plainer one
 MOST_PIPELINES = 8  # that are timed for one batch
-MOST_BUTTERFLY = min(64, MOST_PAIRED)  # ranks; its parts take long to work out for more
+MOST_BUTTERFLY = 64  # ranks; its parts take long to work out for more
 ONE_BUCKET = "1 GiB"
 
 

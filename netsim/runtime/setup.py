@@ -1,5 +1,6 @@
 """A run's inputs, checked once, and what the algorithm turned out to depend on."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 
 from netsim import checks, limits, units
 from netsim.faults import Fault, check_faults
+from netsim.network.all_pairs import too_many_to_pair
 from netsim.network.cluster import Cluster
-from netsim.network.groups import MOST_PAIRED
 from netsim.runtime.algorithm import Algorithm, as_algorithm
 from netsim.training import sizes
 from netsim.training.learner import choose_device
@@ -57,8 +58,10 @@ class Setup:
     @property
     def schedule(self) -> str | None:
         """All-reduce's schedule: the cluster's, or else the algorithm's if it can be timed."""
-        too_many = self.algorithm.schedule == "butterfly" and self.cluster.workers > MOST_PAIRED
-        return self.cluster.schedule or (None if too_many else self.algorithm.schedule)
+        cluster, own = self.cluster, self.algorithm.schedule
+        if cluster.schedule is None and own == "butterfly" and too_many_to_pair(cluster):
+            return None
+        return cluster.schedule or own
 
 
 @dataclass
@@ -121,6 +124,12 @@ def checked_setup(
     )
     _check_length(setup)
     _check_scheduler(setup)
+    if algorithm.schedule and not setup.schedule:
+        warnings.warn(
+            f"on this cluster the butterfly takes at most {limits.PAIRED:,} ranks, so the "
+            f"transport chooses for {algorithm.name}; or give the cluster a schedule=",
+            stacklevel=3,
+        )
     return setup
 
 

@@ -44,11 +44,6 @@ def test_a_report_of_progress_needs_no_matchmaking(round_figures):
     assert collective_time(peers(*8 * [10], ms=25), "all_gather", 0) == approx(0.05 + MESSAGE)
 
 
-def test_too_many_peers_are_refused():
-    with pytest.raises(ValueError, match="2,048 at most, not 3,000"):
-        collective_time(peers(*3000 * [1]), "all_reduce", MB)
-
-
 @pytest.mark.parametrize(("schedule", "copies"), [(None, 1), ("butterfly", 1), ("ring", 1.5)])
 def test_a_large_batch_takes_the_butterfly_unless_the_cluster_says_otherwise(schedule, copies):
     # In the butterfly the slow peer sums nothing, and sends its gradients once.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from netsim.network.all_pairs import all_pairs, all_pairs_of
 from netsim.network.groups import CollectiveCall, RankGroup, Step
 from netsim.network.routes import Floats, Route, Value
 from netsim.network.schedules import exchange, textbook
@@ -42,13 +43,13 @@ class Hivemind:
         if call.kind in _OPENS_A_ROUND:
             yield self._forming(call.group)
         for step in self._exchanges(call):
-            yield self._serialized(step, call.group)
+            yield self._serialized(step)
 
     def _forming(self, group: RankGroup) -> Step:
         """Any peer may be the leader, so the farthest pair sets the pace."""
-        edges = group.pairs
+        edges, nothing = all_pairs(group, 0.0)
         seconds = self.matchmaking + _JOINING * float(edges.route.round_trip.max())
-        return Step(edges, np.zeros(edges.count), seconds, 2 * _JOINING)
+        return Step(edges, nothing, seconds, 2 * _JOINING)
 
     def _exchanges(self, call: CollectiveCall) -> Iterable[Step]:
         """Peers talk directly. They sum equal parts, as they do unless they state a bandwidth."""
@@ -56,20 +57,23 @@ class Hivemind:
         match call.kind, call.schedule:
             case "all_reduce", None | "butterfly":
                 # A connection carries the receiver's part, and the answers for the sender's.
-                return [exchange(group.pairs, self.message_cost, call.size / group.size, 2)]
+                edges, sizes = all_pairs(group, call.size / group.size)
+                return [exchange(edges, self.message_cost, sizes, 2)]
             case "reduce_scatter" | "all_gather", None:
-                return [exchange(group.pairs, self.message_cost, call.parts[group.pairs.sources])]
+                edges, sizes = all_pairs(group, call.parts, hosts=True)
+                return [exchange(edges, self.message_cost, sizes)]
+            case "all_to_all", _ if call.sizes is not None:
+                edges, sizes = all_pairs_of(group, call.sizes, hosts=True)
+                return [exchange(edges, self.message_cost, sizes)]
             case _:
                 return textbook(call, self.message_cost)
 
-    def _serialized(self, step: Step, group: RankGroup) -> Step:
+    def _serialized(self, step: Step) -> Step:
         """The step with each stream slowed by the busier CPU of its two ends."""
         if not step.sizes.any():
             return step
         edges = step.edges
-        sent = np.bincount(edges.sources, step.sizes, group.size)
-        received = np.bincount(edges.targets, step.sizes, group.size)
-        busy = (sent + received) / 2 / self.serializing
+        busy = edges.handled(step.sizes) / 2 / self.serializing
         cpu = np.maximum(busy[edges.sources], busy[edges.targets])
         streaming = _in_tandem(cpu, edges.drain(step.sizes))
         seconds = float((streaming + step.hops * self.message_cost(edges.route)).max())
