@@ -51,7 +51,7 @@ class Planner:
         self.transport = TRANSPORTS[cluster.transport]
         self.wiring = _wired(cluster, self.transport.framed)
         self.limits = HostLimits(self.wiring)
-        self._untuned = UntunedHosts(self.transport.framed) if cluster.tcp == "untuned" else None
+        self.untuned = UntunedHosts(self.transport.framed) if cluster.tcp == "untuned" else None
         self._place = {node: place for place, node in enumerate(cluster.order or ())}
         self._connections: dict[tuple[int, int, bool], _Connection] = {}
         self._groups: dict[tuple[int, ...], RankGroup] = {}
@@ -84,8 +84,8 @@ class Planner:
         load, limit, tail, jitter, nodes, route, rate = connection
         phase = Phase(load, size if source != target else 0.0, limit, 0.0)
         plan = TransferPlan((phase,), tail, jitter, nodes)
-        if self._untuned and route:
-            return self._untuned.message(plan, (source, target), route, rate)
+        if self.untuned and route:
+            return self.untuned.message(plan, (source, target), route, rate)
         return plan
 
     def collective(
@@ -177,9 +177,9 @@ class Planner:
         else:
             steps = list(self.transport.steps(call))
         plan = self._in_phases(steps, call.group)
-        if self._untuned:
+        if self.untuned:
             self._held += sum(step.edges.count for step in steps)
-            plan = self._untuned.collective(plan, steps, call.group)
+            plan = self.untuned.collective(plan, steps, call.group)
         self.limits.see_steps(steps)
         if call.group.has_pairs:  # the routes of all pairs are too large to keep for many groups
             self._pairs += len(ranks) ** 2
