@@ -11,12 +11,14 @@ from netsim.runtime.setup import Setup
 from netsim.runtime.simulated.world import Observer, World
 from netsim.training.randomness import isolated
 
+SHORTCUTS = True  # tests turn them off, to hold them against the plain simulation
+
 
 def play(setup: Setup, monitor: Monitor, observer: Observer | None = None) -> RunData:
     """Run the setup to its end. An error after some training has what there is as its `run`."""
     collection = _rare_garbage_collection() if setup.task is None else nullcontext()
     alone = isolated(setup.seed, setup.device if setup.task else None)
-    with alone, monitor, collection, closing(World(setup, monitor, observer)) as world:
+    with alone, monitor, collection, closing(World(setup, monitor, observer, SHORTCUTS)) as world:
         try:
             outcome = world.run()
         except Exception as error:

@@ -143,7 +143,7 @@ async def moshpit(
         members, strides = await worker.admit(), [1]
         while strides[-1] * group_size < len(members):
             strides.append(strides[-1] * group_size)
-        stride = strides[worker.steps // every % len(strides)]
+        stride = strides[worker.phase(every * len(strides)) // every]
         own = bisect_left(members, worker.rank)
         first = own - own // stride % group_size * stride
         group = members[first : first + group_size * stride : stride]

@@ -69,9 +69,9 @@ async def streaming_diloco(
     anchor = worker.params.clone()
     while worker.training:
         await worker.admit(anchor, *(tensor for outer in outers for tensor in outer.state))
-        turn = bisect_right(ends, worker.steps % every)
+        turn = bisect_right(ends, worker.phase(every))
         part = parts[turn]
-        steps = ends[turn] - worker.steps % every  # fewer after a round that was cut short
+        steps = ends[turn] - worker.phase(every)  # fewer after a round that was cut short
         await worker.train(max(0, steps - overlap))
         if turn == len(parts) - 1:
             await average_buffers(worker)

@@ -42,7 +42,7 @@ async def _eager_rounds(
         members = await worker.admit(change, share, *outer.state)
         anchor, own = worker.params.clone(), share.item() * change
         await average_buffers(worker)
-        travelling = channel.mean(change) if worker.steps else None
+        travelling = channel.mean(change) if undo is not None or worker.steps else None
         weight = await _train(worker, channel, every, quorum, travelling)
         change = weight * (anchor - worker.params)
         share.fill_(1 / len(members))

@@ -9,7 +9,7 @@ import torch
 from netsim.algorithms.buffers import average_buffers
 from netsim.compression.channel import Channel
 from netsim.compression.choices import ForValues
-from netsim.compression.sparse import random_places
+from netsim.compression.sparse import draw_key, random_places
 from netsim.runtime.algorithm import Count, Fraction, algorithm
 from netsim.runtime.worker import Worker
 
@@ -71,7 +71,7 @@ async def sparse_averaging(
         await worker.admit()
         await worker.train(every)
         await average_buffers(worker)
-        places = random_places(worker, worker.params.numel(), fraction, worker.steps)
+        places = random_places(worker, worker.params.numel(), fraction, draw_key(worker))
         worker.params[places] = await channel.mix(worker.params[places])
 
 

@@ -17,6 +17,7 @@ from netsim.compression.feedback import bare, decayed
 from netsim.compression.low_rank import PowerSGD
 from netsim.compression.protocols import Dense, Payload
 from netsim.compression.runs import Part, overlap, put, runs_of, take
+from netsim.compression.sparse import draw_key
 
 if TYPE_CHECKING:
     from netsim.runtime.worker import Worker
@@ -76,17 +77,18 @@ class Channel:
         `key` is alike on all members and new in each round; by default, the step number.
         """
         worker = self._worker
-        plain = self._codec is None or (self._warm_up and worker.steps <= self._warm_up)
-        if plain and self.aggregate == "mean":
+        if self._warm_up and worker.steps > self._warm_up:
+            self._warm_up = 0
+        if (self._codec is None or self._warm_up) and self.aggregate == "mean":
             schedule = "butterfly" if self._butterfly else None
             return worker.all_reduce(tensor, group=group, schedule=schedule)
         runs = runs_of(part)
         if (place := tuple((run.start, run.stop) for run in runs)) not in self._parts:
             self._parts[place] = self._shapes(part) if self._feeds_back else (), {}
         shapes, memory = self._parts[place]
-        keys = (worker.steps if key is None else key, runs[0].start)
+        keys = (draw_key(worker) if key is None else key, runs[0].start)
         how = Averaging(worker, None if group is None else tuple(group), shapes, keys, memory)
-        if isinstance(self._bare, DeMo) and self._bare.sign:
+        if isinstance(self._bare, DeMo) and self._bare.sign and not tensor.is_meta:
             tensor = worker.rate_factor * tensor
         flat = tensor + take(self._errors, part) if self._feeds_back else tensor.clone()
         self._latest = worker.spawn(self._mean(flat, part, how, self._latest))

@@ -95,7 +95,7 @@ class RandomMessages:
 
     def encode(self, tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
         worker = self.worker
-        seed = worker.seed("message", worker.rank, worker.steps, self.part.start)
+        seed = worker.seed("message", worker.rank, draw_key(worker), self.part.start)
         return tensor[random_places(worker, tensor.numel(), self.fraction, seed)], seed
 
     def decode(self, payload: Payload, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
@@ -107,6 +107,11 @@ class RandomMessages:
 def kept(size: int, fraction: float) -> int:
     """How many of `size` numbers make up the fraction; at least one, if there is one."""
     return min(size, max(1, round(size * fraction)))
+
+
+def draw_key(worker: "Worker") -> int:
+    """The step. Shapes draw nothing, and a run that doesn't read the step can skip its cycles."""
+    return 0 if worker.params.is_meta else worker.steps
 
 
 def random_places(worker: "Worker", size: int, fraction: float, *keys: object) -> torch.Tensor:

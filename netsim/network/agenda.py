@@ -44,6 +44,16 @@ class Agenda:
             self._timers.append(time)
             self._env.timeout(max(time - self._env.now, 0.0)).callbacks.append(self._run)
 
+    def pending(self) -> list[tuple[float, Any, object]]:
+        """The seconds until each entry, its action and its argument, in their order."""
+        now = self._env.now
+        live = sorted(entry for entry in self._entries if entry[2])
+        return [(time - now, action, argument) for time, _, action, argument in live]
+
+    def is_timer(self, callback: object) -> bool:
+        """Whether a SimPy event with this callback only wakes it."""
+        return callback == self._run
+
     def _run(self, _: object) -> None:
         entries = self._entries
         due = max(self._timers.pop(), self._env.now) * _SAME_TIME

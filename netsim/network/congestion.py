@@ -118,6 +118,12 @@ class Connections:
         shrunk = self._halved(self._sent_at, now) == self._paths.initial_window
         return bool((shrunk & (self._acked_at <= now)).all())
 
+    def past(self, now: float) -> list[Floats]:
+        """All that their next sends depend on, with the times counted from now."""
+        grown = self._window > self._paths.initial_window
+        times = self._sent_at - now, grown * (self._needed_at - now), np.maximum(self._acked_at - now, 0)
+        return [self._window, self._room, self._flying, *times]
+
     def _halved(self, since: Floats, now: float) -> Floats:
         """The window, halved for each retransmission timeout between these times."""
         halvings = np.maximum(now - since, 0.0) // self._paths.timeout

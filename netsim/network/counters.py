@@ -29,6 +29,11 @@ class ByteCounters:
         if len(self._pending) > 2048:
             self._settle()
 
+    def add_totals(self, bytes_sent: float, carried: Floats) -> None:
+        """Note traffic that is known only by its sums."""
+        self.bytes_sent += bytes_sent
+        self._carried = (self._carried + carried).tolist()
+
     def carried(self, moving: Iterable[tuple[Load, float]]) -> Floats:
         """Bytes by link, with those of the flows that are under way."""
         self._settle()

@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike
 
 from netsim import checks
 from netsim.network.agenda import Agenda
+from netsim.network.changes import ChangingRates
 from netsim.network.cluster import Cluster
 from netsim.network.collectives import SCHEDULES
 from netsim.network.counters import ByteCounters
 from netsim.network.crowds import Crowds
 from netsim.network.planner import Planner, Replica
 from netsim.network.plans import Load, TransferPlan
-from netsim.network.routes import Floats
+from netsim.network.routes import Floats, Hop
 from netsim.network.sharing import Sharing
 from netsim.network.transfers import Transfer, TransferQueue, TransferQueues
 
@@ -43,9 +44,9 @@ class Network:
         self._planner = Planner(cluster, replica)
         self._wiring = self._planner.wiring
         self._counters = ByteCounters(self._wiring)
-        self._capacity = list(self._wiring.capacity)
-        self._holds_until = dict.fromkeys(self._wiring.traces, -1.0)
-        self._sharing = Sharing(self._capacity)
+        self._skipped = 0.0  # seconds that the clock has left out
+        self.rates = ChangingRates(self._wiring)
+        self._sharing = Sharing(self.rates.capacity)
         self._agenda = Agenda(env, self._share)
         self._crowds = Crowds(self._sharing, self._agenda, self._flowed)
         self._queues = TransferQueues()
@@ -160,7 +161,37 @@ class Network:
         flow may have the capacity); `bytes` of payload; and `busy`, those bytes as a share of all
         that it could have carried so far.
         """
-        return self._counters.rows(self._counters.carried(self._progress()), self.env.now)
+        carried = self._counters.carried(self._progress())
+        return self._counters.rows(carried, self.env.now + self._skipped)
+
+    # For a run that skips its cycles
+
+    @property
+    def jitters(self) -> bool:
+        return bool(self._wiring.hop_table[:, Hop._fields.index("variance")].any())
+
+    def pending(self, events: Iterable[tuple[float, list[Any]]]) -> list[tuple[float, object]]:
+        """SimPy's events, and its own in place of its timers. Changes of rate are not among them."""
+        others = [each for each in events if not any(map(self._agenda.is_timer, each[1]))]
+        own = self._agenda.pending()
+        return [*others, *((wait, (do, it)) for wait, do, it in own if do != self._review)]
+
+    def past(self) -> object:
+        """What its hosts remember of earlier traffic."""
+        return self._planner._untuned and self._planner._untuned.past(self.env.now)
+
+    def delivered(self) -> tuple[float, Floats]:
+        """The bytes of the phases that have ended: those that left any node, and by link."""
+        return self._counters.bytes_sent, self._counters.carried(())
+
+    def skip(self, seconds: float, bytes_sent: float, carried: Floats) -> None:
+        """The clock leaves out a stretch, in which so much was `delivered` and no rate changed."""
+        self._skipped += seconds
+        self._counters.add_totals(bytes_sent, carried)
+        for transfer in self._moving:
+            if transfer.phase.load.varying:
+                self._agenda.call_off(transfer.review)
+                self._read_rates(transfer)
 
     # A transfer's life: _enqueue, _start, then _flow and _flowed for each phase, and _arrive.
 
@@ -326,19 +357,10 @@ class Network:
 
     def _read_rates(self, transfer: Transfer) -> None:
         """Set a transfer's limit from the links whose rates change, and say when to look again."""
-        now, wiring = self.env.now, self._wiring
-        limit, change, back = transfer.phase.limit, math.inf, 0.0
-        for link, weight in transfer.phase.load.varying:
-            if self._holds_until[link] <= now * (1 + 1e-13):
-                rate, self._holds_until[link] = wiring.traces[link].at(now * (1 + 1e-13))
-                self._capacity[link] = wiring.payload_rate(link, rate)
-            limit = min(limit, self._capacity[link] / weight)
-            change = min(change, self._holds_until[link])
-            if not self._capacity[link]:
-                back = max(back, self._holds_until[link])
+        limit, change = self.rates.limit(transfer.phase, self.env.now + self._skipped)
         transfer.limit, transfer.outages = limit, 0 if limit else transfer.outages + 1
-        if (back or change) < math.inf and transfer.outages < _MOST_OUTAGES:
-            transfer.review = self._agenda.at(back or change, self._review, transfer)
+        if change < math.inf and transfer.outages < _MOST_OUTAGES:
+            transfer.review = self._agenda.at(change - self._skipped, self._review, transfer)
 
     def _review(self, transfer: Transfer) -> None:
         self._read_rates(transfer)

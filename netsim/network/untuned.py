@@ -51,6 +51,11 @@ class UntunedHosts:
             return plan
         return plan._replace(revise=partial(self._collective, plan, parts))
 
+    def past(self, now: float) -> dict[Hashable, list[Floats]]:
+        """What is remembered of the connections that are not cold."""
+        known = self._connections.items()
+        return {key: each.past(now) for key, each in known if not each.is_cold(now)}
+
     def _message(
         self, plan: TransferPlan, pair: tuple[int, int], paths: Paths, pace: Floats, now: float
     ) -> TransferPlan:

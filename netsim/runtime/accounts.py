@@ -53,6 +53,11 @@ class Accounts:
         """The weighted steps of all the GPUs, apart from those that are lost."""
         return self._store.add("steps", 0)
 
+    @property
+    def buffered(self) -> dict[tuple[int, int], list[int]]:
+        """The steps that wait for a server's word, by server and sender."""
+        return {key: [each.steps for each in efforts] for key, efforts in self._buffered.items()}
+
     def took(self, rank: int, steps: int) -> None:
         self.taken[rank] += steps
         self._store.add("steps", steps * self.weights[rank])
@@ -110,6 +115,14 @@ class Accounts:
             self.lost[rank] = self._decided[rank].plus(self.kept[rank], -1)
         total = sum(each.steps * times for each, times in zip(self.kept, self.weights, strict=True))
         self._store.add("steps", total - self.total)
+
+    def repeat(self, effort: Effort, times: int, kept: bool) -> None:
+        """A worker does the same again. If it is `kept`, as much as before stays open."""
+        rank = effort.rank
+        self.took(rank, times * effort.steps)
+        if kept:
+            self.kept[rank] = self.kept[rank].plus(effort, times)
+            self._decided[rank] = self._decided[rank].plus(effort, times)
 
     def restate(self, rank: int, taken: int, kept: int) -> None:
         """Enter counts that were kept elsewhere. Each step has an equal share of the compute."""

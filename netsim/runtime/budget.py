@@ -8,6 +8,7 @@ from netsim.runtime.setup import Setup
 from netsim.runtime.store import Store
 
 EVALUATIONS = 20  # in a run, unless `eval_every` says otherwise
+ROUNDING = 1e-9  # of a span of time. Steps that add up to it in theory do so on the clock too.
 
 
 class Budget:
@@ -36,8 +37,10 @@ class Budget:
             self.steps = math.ceil(setup.tokens / self._tokens_per_step)
         self.eval_every = setup.eval_every or max(1, (self.steps or 0) // EVALUATIONS)
         self._eval_by_share = setup.eval_every is None and (self.steps is None or self.own_pace)
+        self._rounding = ROUNDING if self.steps is None else 0.0
         self._store = store
         self._shares: list[float] = []  # of each lockstep step so far
+        self._skipped = 0  # the steps before those
         self._cut_short: dict[Hashable, int] = {}  # the rounds in which it ran out, and where
         self._settled = 0  # the step at which the latest round with a quorum ended
         self._untaken = 0.0  # worker-steps in each of its steps
@@ -51,7 +54,7 @@ class Budget:
     @property
     def horizon(self) -> int:
         """The latest lockstep step that is booked."""
-        return len(self._shares)
+        return self._skipped + len(self._shares)
 
     def book(self, worker_steps: int) -> int:
         """Add to what is booked, or with a negative number give it back."""
@@ -65,23 +68,35 @@ class Budget:
 
     def share(self, now: float) -> float:
         """How much is spent."""
+        return self.share_of(self.horizon, self.booked, now)
+
+    def share_of(self, steps: int, worker_steps: int, seconds: float) -> float:
+        """How much a stretch of the run spends."""
         if self.steps is None:
-            return now / (self.seconds or math.inf)
+            return seconds / (self.seconds or math.inf)
         if self.whole_steps:
-            return self.horizon / self.steps
-        return self.booked / (self.steps * self.weight)
+            return steps / self.steps
+        return worker_steps / (self.steps * self.weight)
+
+    def share_at(self, step: int, now: float) -> float:
+        """That of the next step, where all must agree on it."""
+        in_step = not self.own_pace and step < self.horizon
+        return self._shares[step - self._skipped] if in_step else self.share(now)
 
     def evaluations_due(self, step: int, now: float) -> int:
         """The number of evaluations that have come due by this step."""
+        return self.evaluations_at(step, self.share_at(step, now))
+
+    def evaluations_at(self, step: int, share: float) -> int:
+        """The same where the share is known."""
         if not self._eval_by_share:
             return step // self.eval_every
-        in_step = not self.own_pace and step < self.horizon
-        return int(EVALUATIONS * (self._shares[step] if in_step else self.share(now)))
+        return int(EVALUATIONS * (share + self._rounding))
 
     def remains(self, taken: int, members: int, now: float) -> bool:
         """Whether a worker that has taken so many steps may begin another round."""
         if self.own_pace:
-            return self.share(now) < 1
+            return self._is_within(self.share(now))
         if taken >= self.horizon and not self._closed:
             self._closed = not self._extend(members, now)
         return taken < self.horizon
@@ -95,7 +110,7 @@ class Budget:
             ahead = self.horizon - taken
             if self._closed or not self._extend(members, now + ahead * step_time, ahead):
                 end = self._cut_short[round_] = self.horizon
-        return self._shares[taken:end]
+        return self._shares[taken - self._skipped : end - self._skipped]
 
     def claim_at_own_pace(
         self, wanted: int, gpus: int, members: int, now: float, step_time: float
@@ -103,7 +118,7 @@ class Budget:
         """The same for one worker, whose every step takes so many `gpus`."""
         if self.steps is None:
             shares = (self.share(now + i * step_time) for i in range(wanted))
-            granted = list(itertools.takewhile(lambda share: share < 1, shares))
+            granted = list(itertools.takewhile(self._is_within, shares))
             self.book(len(granted) * gpus)
             return granted
         total = self.steps * self.weight
@@ -123,17 +138,32 @@ class Budget:
     def rewind(self, step: int, kept: int) -> None:
         """Go back to lockstep step `step`, with so many worker-steps kept."""
         self.book(kept - self.booked)
-        del self._shares[step:]
+        self._skipped = min(self._skipped, step)
+        del self._shares[step - self._skipped :]
         self._cut_short.clear()
         self._settled = step
         self._closed = False
+
+    def repeats_left(self, steps: int, share: float) -> int:
+        """How often the latest so many lockstep steps, which spent `share`, could follow whole."""
+        left = 1 - 2 * self._rounding - max(self._shares[-steps:])
+        return 0 if self._closed else math.floor(left / share - 1e-6)
+
+    def skip(self, oldest: int, steps: int, worker_steps: int, share: float) -> None:
+        """Book a stretch in lockstep at once. No worker is behind the `oldest` step."""
+        self._shares = [each + share for each in self._shares[oldest - self._skipped :]]
+        self._skipped = oldest + steps
+        self.book(worker_steps)
 
     def _extend(self, members: int, at: float, ahead: int = 0) -> bool:
         """Book one more step. Stragglers will leave a part of the round's `ahead` before it."""
         share = self.share(at)
         if self._untaken and self.steps:
             share -= ahead * self._untaken / (self.steps * self.weight)
-        if share < 1:
+        if within := self._is_within(share):
             self._shares.append(share)
             self.book(members)
-        return share < 1
+        return within
+
+    def _is_within(self, share: float) -> bool:
+        return share + self._rounding < 1

@@ -1,5 +1,6 @@
 """What stands behind a Worker: one GPU, the ranks that it knows, and its share of the budget."""
 
+import math
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -80,8 +81,16 @@ class Context:
     # Time
 
     def asks_time(self, how: str) -> None:
+        self.job.glances += 1
         dependence = self.job.dependence
         dependence.time = dependence.time or f"the algorithm {how}"
+
+    def phase(self, period: int) -> int:
+        job = self.job
+        job.period = math.lcm(job.period, period)
+        if self.scope.internal:
+            job.nested_period = math.lcm(job.nested_period, period)
+        return self.state.steps % period
 
     def agreed(self, question: str, answer: Callable[[], Value]) -> Value:
         """An answer that depends on the clock, and is alike for all GPUs that play this worker."""

@@ -60,6 +60,8 @@ class Gpu:
     @property
     def first_batch(self) -> int:
         """The number in that stream of the current step's first batch."""
+        if self.learner is None:  # all batches of shapes are alike
+            return 0
         if self.nested:  # each replica goes through its data at its own pace
             return self.replica.drawn
         return self.worker.steps * self.pace.accumulate

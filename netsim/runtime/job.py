@@ -53,6 +53,11 @@ class Job:
         quorum: The share of the replicas that ends a round.
         evaluation: Where workers go at their own pace, the latest that was begun.
         advance: Called with the number of batches that have just been trained on.
+        on_round: Called where a worker could be evaluated, with whether it is synced.
+        on_nested_step: Called where nest's inner algorithm begins a step.
+        glances: How often the algorithm has asked for the step, its progress or the time.
+        period: The steps after which every phase that it has asked for comes round.
+        nested_period: The same for nest's inner algorithm alone.
     """
 
     def __init__(self, setup: Setup, store: Store | None = None) -> None:
@@ -87,6 +92,10 @@ class Job:
         self.communicates = False  # whether any replica has talked to another
         self.begun = False
         self.advance: Callable[[int], None] = lambda steps: None
+        self.on_round: Callable[[WorkerState, bool], None] = lambda state, synced: None
+        self.on_nested_step: Callable[[WorkerState], None] = lambda state: None
+        self.glances = 0
+        self.period = self.nested_period = 1
         self._replicas: dict[int, Ranks] = {}
         self._cheats = [each for each in setup.faults if isinstance(each, Cheat)]
         self._known: dict[Hashable, Any] = {}

@@ -89,6 +89,7 @@ class Rounds:
         job, state, backend = self._job, self._state, self._backend
         if not job.begun or not (job.own_pace or synced or not self._ever_communicated):
             return
+        job.on_round(state, synced)
         number = job.budget.evaluations_due(job.step_of(state), backend.now())
         if not job.own_pace and number > state.evaluation:
             state.evaluation = number

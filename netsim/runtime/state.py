@@ -18,6 +18,7 @@ class WorkerState:
     routines: Routines = field(default_factory=Routines)
     steps: int = 0
     claimed: int = 0  # steps that are booked and not yet done
+    handed: list[float] = field(default_factory=list)  # to nest's inner algorithm; the next is last
     unapplied: int = 0  # steps whose gradients no optimizer step has followed
     in_pass: bool = False  # between a forward pass and its first gradients
     share: float = 0.0  # of the budget, at the latest step

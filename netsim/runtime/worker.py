@@ -40,7 +40,12 @@ class Worker(Communicator):
     @property
     def steps(self) -> int:
         """The batches that this worker has trained on. In lockstep, the run's step number."""
+        self._job.glances += 1
         return self._state.steps
+
+    def phase(self, period: int) -> int:
+        """`steps % period`. Unlike reading `steps`, it lets a run on shapes skip its cycles."""
+        return self._context.phase(checks.whole(period, "period"))
 
     @property
     def returned(self) -> bool:
@@ -107,11 +112,13 @@ class Worker(Communicator):
     @property
     def progress(self) -> float:
         """The share of the budget at which the latest step stood."""
+        self._job.glances += 1
         return self._state.share
 
     @property
     def spent(self) -> float:
         """The share of the budget that has been handed out, to any worker."""
+        self._job.glances += 1
         context = self._context
         return context.agreed("spent", lambda: self._job.budget.share(context.backend.now()))
 

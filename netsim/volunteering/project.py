@@ -11,6 +11,7 @@ import simpy
 from netsim.faults import Fault
 from netsim.network import Cluster
 from netsim.network.engine import Network
+from netsim.runtime.simulated.clock import Clock
 from netsim.runtime.simulated.injection import Injector
 from netsim.volunteering.server import Copy, Server
 
@@ -49,7 +50,7 @@ class Project:
     """A volunteer asks for a unit, downloads it, computes, and uploads, which asks for the next."""
 
     def __init__(self, jobs: Jobs, cluster: Cluster, faults: Sequence[Fault], seed: int) -> None:
-        self.jobs, self.cluster, self.env = jobs, cluster, simpy.Environment()
+        self.jobs, self.cluster, self.env = jobs, cluster, Clock()
         self.network = Network(self.env, cluster, seed=seed)
         self.server = Server(jobs.units, jobs.redundancy)
         self.volunteers = [Volunteer() for _ in range(cluster.workers)]

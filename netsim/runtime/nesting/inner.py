@@ -1,6 +1,5 @@
 """The algorithm within a replica, which takes a step whenever the outer one has handed it one."""
 
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
@@ -27,7 +26,6 @@ class InnerContext(Context):
         self.saved: Sequence[torch.Tensor] = ()
         self.checkpoint_every: int | None = None
         self._before = before
-        self._shares: deque[float] = deque()
         self._work: Handle[None] = Handle()  # ends when there are steps to take
         self._idle: Handle[None] = Handle()  # ends when it asks for a step and none is left
 
@@ -35,23 +33,24 @@ class InnerContext(Context):
         """Have the algorithm take a step at each of these shares of the budget."""
         await self._idle
         self._idle = Handle()
-        self._shares.extend(shares)
-        outer_round = self.job.ledger.rounds[self.state.rank]
+        self.state.handed = [*reversed(shares)]
         self._work.settle()
         await self._idle
-        self.job.ledger.rounds[self.state.rank] = outer_round
+        self.job.ledger.nested_steps[self.state.rank] = 0
 
     async def claim(
         self, wanted: int, progress: tuple[float, float] | None = None
     ) -> Sequence[float]:
-        while not self._shares:
+        state = self.state
+        while not state.handed:
             self._work = Handle()
             self._idle.settle()
             await self._work
         # A long run's timeline then keeps every so many steps, rather than whole rounds.
-        self.job.ledger.rounds[self.state.rank] = self.state.steps + 1
-        shares = [self._shares.popleft() for _ in range(min(wanted, len(self._shares)))]
-        self.state.share = shares[-1] if shares else self.state.share
+        self.job.ledger.nested_steps[state.rank] = state.steps + 1
+        self.job.on_nested_step(state)
+        shares = [state.handed.pop() for _ in range(min(wanted, len(state.handed)))]
+        state.share = shares[-1] if shares else state.share
         return shares
 
     def end_round(self) -> bool:

@@ -191,7 +191,7 @@ class Session:
             and start < events[-1].end + BRIEF
         ):
             start = events.pop().start  # local steps make one span
-        events.append(Event(self.job.ledger.rounds[self.rank], kind, start, end, label, moving))
+        events.append(Event(self.job.ledger.number(self.rank), kind, start, end, label, moving))
 
     def latecomers(self) -> str:
         """Who keeps this worker's collectives waiting."""

@@ -68,7 +68,7 @@ class SimulatedBackend:
         return steps
 
     def now(self) -> float:
-        return self._env.now
+        return self._env.elapsed
 
     def sleep(self, seconds: float) -> Handle[None]:
         handle: Handle[None] = Handle("a timer")
@@ -165,9 +165,7 @@ class SimulatedBackend:
             expected: Iterable[int] = [state.rank for state in states]
         else:
             states = [self.state]
-            expected = (
-                r for r in machine.members.since if r not in job.followers and job.states[r].alive
-            )
+            expected = machine.evaluated()
         for state in states:
             machine.evaluations.arrive(number, Arrival.of(job, state, synced), expected)
         machine.evaluations.halt_if_reached()

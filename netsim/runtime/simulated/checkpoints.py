@@ -1,6 +1,6 @@
 """The latest state that every worker has saved."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -22,11 +22,16 @@ class Checkpoint:
 
 
 class Checkpoints:
-    """The first worker to find one due begins it, and the others add theirs at the same step."""
+    """The first worker to find one due begins it, and the others add theirs at the same step.
+
+    Attributes:
+        listeners: Sets that get the step and the `every` of each visit that could begin one.
+    """
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.latest = Checkpoint(0)
+        self.listeners: dict[object, set[tuple[int, int]]] = {}
         self._partial: dict[int, Checkpoint] = {}
         self._begun_at = 0
         self._unrestored: set[int] = set()
@@ -42,6 +47,32 @@ class Checkpoints:
         self._unrestored.discard(rank)
         self._partial = {step: each for step, each in self._partial.items() if rank in each.workers}
 
+    def skip(
+        self, visits: Collection[tuple[int, int]], length: int, steps: Collection[int], most: int
+    ) -> int:
+        """How many repeats of a cycle, up to `most`, leave the last checkpoint in them to be made.
+
+        The cycle has these `visits` in its `length` of steps, and the workers stand at `steps`.
+        """
+        ((_, every), *_), slowest, quickest = visits, min(steps), max(steps)
+        phases = {step % length for step, _ in visits}
+
+        def following(begun: int) -> int:
+            due = max(begun + every, quickest)
+            return due + min((phase - due) % length for phase in phases)
+
+        before, last = self._begun_at, following(self._begun_at)
+        if last > quickest + most * length:
+            return 0 if self._partial else most
+        while following(last) < slowest + most * length:
+            before, last = last, following(last)
+        repeats = (last - 1 - quickest) // length
+        if repeats <= 0 or (self._partial and last >= slowest + most * length):
+            return 0
+        self._begun_at = before
+        self._partial.clear()
+        return repeats
+
     def visit(
         self, worker: WorkerState, state: Sequence[torch.Tensor], every: int, all_there: bool
     ) -> None:
@@ -54,6 +85,8 @@ class Checkpoints:
             if served is not None:
                 self.latest.served[rank].restore(learner, served, ())
             return
+        for visits in self.listeners.values() if all_there else ():
+            visits.add((worker.steps, every))
         if all_there and worker.steps >= self._begun_at + every:
             self._begun_at = worker.steps
             self._partial[worker.steps] = Checkpoint(worker.steps)

@@ -51,6 +51,10 @@ class Exchange:
         self.silent: set[int] = set()  # crashed, and not yet noticed
         self._open: dict[Key, Collective] = {}
 
+    @property
+    def open(self) -> list[Collective]:
+        return list(self._open.values())
+
     def join(
         self, rank: int, call: Call, key: Key, members: Callable[[Group], Iterable[int]]
     ) -> Handle[Any]:

@@ -4,13 +4,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
-
-import simpy
+from typing import Protocol
 
 from netsim.faults import Cheat, Crash, Fault
 from netsim.network import Cluster
 from netsim.network.engine import Network
+from netsim.runtime.simulated.clock import Clock
 
 
 class Victims(Protocol):
@@ -35,9 +34,7 @@ class Injector:
         struck_now: Is called when a fault has struck.
     """
 
-    def __init__(
-        self, env: simpy.Environment, network: Network, cluster: Cluster, recovery: Victims
-    ) -> None:
+    def __init__(self, env: Clock, network: Network, cluster: Cluster, recovery: Victims) -> None:
         self.env, self.network, self.recovery = env, network, recovery
         self.ranks: dict[int, list[int]] = defaultdict(list)
         for rank, node in enumerate(cluster.node_of):
@@ -48,7 +45,7 @@ class Injector:
 
     def schedule(self, fault: Fault) -> None:
         if not isinstance(fault, Cheat):
-            self._at(fault.at, lambda: self._strike(_Absence(fault)))
+            self.env.at(fault.at, lambda: self._strike(_Absence(fault)))
 
     def unanswering(self) -> set[int]:
         """The GPUs that a fault has taken away, and whose timeout has not passed."""
@@ -83,9 +80,9 @@ class Injector:
         else:
             absence.cut = self.network.cut(fault.nodes)
         if fault.back is None or fault.back > fault.at + fault.timeout:
-            self._at(fault.at + fault.timeout, lambda: self._notice(absence))
+            self.env.at(fault.at + fault.timeout, lambda: self._notice(absence))
         if fault.back is not None:
-            self._at(fault.back, lambda: self._end(absence))
+            self.env.at(fault.back, lambda: self._end(absence))
         self.struck_now()
 
     def _take(self, absence: _Absence) -> None:
@@ -120,6 +117,3 @@ class Injector:
         for action in (self.recovery.notice, self.recovery.revive):
             for rank in freed:
                 action(rank)
-
-    def _at(self, time: float, action: Callable[[], Any]) -> None:
-        self.env.timeout(max(0.0, time - self.env.now)).callbacks.append(lambda _: action())

@@ -1,8 +1,7 @@
 """The parts of a simulation that all of its GPUs share."""
 
-from collections.abc import Callable
-
-import simpy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from netsim.network.engine import Network
 from netsim.runtime.evaluation import Arrival, Evaluations, Point
@@ -10,6 +9,7 @@ from netsim.runtime.job import Job
 from netsim.runtime.simulated.admission import Admission
 from netsim.runtime.simulated.backlog import Backlog
 from netsim.runtime.simulated.checkpoints import Checkpoints
+from netsim.runtime.simulated.clock import Clock
 from netsim.runtime.simulated.exchange import Exchange
 from netsim.runtime.simulated.membership import Membership
 from netsim.runtime.simulated.post import Post
@@ -27,12 +27,12 @@ class Machine:
 
     def __init__(self, job: Job, report: Callable[[Point], None]) -> None:
         self.job = job
-        self.env = simpy.Environment()
+        self.env = Clock()
         cluster = job.setup.cluster
         if job.setup.schedule != cluster.schedule:
             cluster = cluster.replace(schedule=job.setup.schedule)
         self.network = Network(self.env, cluster, seed=job.setup.seed, replica=job.replica)
-        self.evaluations = Evaluations(job, lambda: (self.env.now, self.network.bytes_sent), report)
+        self.evaluations = Evaluations(job, self.reading, report)
         self.backlog = Backlog(job)
         self.exchange = Exchange(self.env, self.network, job)
         self.post = Post(self.env, self.network, job)
@@ -43,6 +43,23 @@ class Machine:
         self.failure: Exception | None = None
         self.synced: dict[object, Arrival] = {}
         self.rounds_ended = 0  # by all the workers together
+        self._reading: tuple[float, float] | None = None
+
+    def reading(self) -> tuple[float, float]:
+        """The seconds and the bytes sent so far."""
+        return self._reading or (self.env.elapsed, self.network.bytes_sent)
+
+    @contextmanager
+    def reads(self, seconds: float, bytes_sent: float) -> Iterator[None]:
+        """For an evaluation in a stretch that is skipped."""
+        self._reading = seconds, bytes_sent
+        yield
+        self._reading = None
+
+    def evaluated(self) -> Iterator[int]:
+        """The GPUs that an evaluation in lockstep waits for."""
+        job = self.job
+        return (r for r in self.members.since if r not in job.followers and job.states[r].alive)
 
     def later(self, action: Callable[[], object], delay: float = 0) -> None:
         """With no delay: at this same instant, once the running coroutine has stepped aside."""

@@ -249,7 +249,7 @@ class Recovery:
             )
         if all(not self.gone.isdisjoint(job.replica(rank)) for rank in range(job.size)):
             raise Halt("stopped", "every replica has a node that is gone for good")
-        left = math.inf if job.setup.seconds is None else job.setup.seconds - machine.env.now
+        left = math.inf if job.setup.seconds is None else job.setup.seconds - machine.env.elapsed
         if left <= 0:
             self._run_out_of_time()
         if self.awaited & self.down or not any(map(self._is_up, range(job.size))):
@@ -277,7 +277,7 @@ class Recovery:
             machine.synced = dict(checkpoint.parts)
         job.budget.rewind(checkpoint.step, job.accounts.total)
         if not served:
-            job.evaluation = job.budget.evaluations_due(checkpoint.step, machine.env.now)
+            job.evaluation = job.budget.evaluations_due(checkpoint.step, machine.env.elapsed)
         machine.evaluations.rewind(job.evaluation)
         job.served.clear()
         self.launch(checkpoint.step, new_data=served)

@@ -11,6 +11,7 @@ from netsim.runtime.job import Job
 from netsim.runtime.monitor import Monitor
 from netsim.runtime.outcome import Ending, Outcome, Traffic, conclude, last_stand
 from netsim.runtime.setup import Setup
+from netsim.runtime.shortcuts.cycles import Cycles, can_repeat
 from netsim.runtime.simulated.injection import Injector
 from netsim.runtime.simulated.machine import Machine
 from netsim.runtime.simulated.recovery import Recovery
@@ -32,7 +33,10 @@ class Observer(Protocol):
 
 
 class World:
-    def __init__(self, setup: Setup, monitor: Monitor, observer: Observer | None = None) -> None:
+    def __init__(
+        self, setup: Setup, monitor: Monitor, observer: Observer | None = None, skips: bool = False
+    ) -> None:
+        """`skips`: cycles are skipped, where the run has any."""
         self.job = Job(setup)
         self.job.advance = monitor.advance if observer is None else monitor.show
         self._observer = observer
@@ -41,6 +45,7 @@ class World:
         self._recovery = Recovery(machine)
         self._injector = Injector(machine.env, machine.network, setup.cluster, self._recovery)
         machine.quorum.watch(self._injector)
+        self._cycles = Cycles(machine, self._recovery) if skips and can_repeat(machine) else None
 
     def run(self) -> Outcome:
         """Run to the end, or as far as it goes. After an error, `salvage` gives what there is."""
@@ -117,13 +122,15 @@ class World:
 
     def _play(self) -> None:
         machine, recovery, monitor = self._machine, self._recovery, self._monitor
-        env = machine.env
+        env, cycles = machine.env, self._cycles
         while not recovery.over:
             if env.peek() == math.inf:
                 self._stuck()
             env.step()
             if machine.failure is not None:
                 raise machine.failure
+            if cycles is not None and cycles.due:
+                cycles.look()
             if self._observer is not None:
                 self._observer.pause()
             elif monitor.interruption:
@@ -147,7 +154,7 @@ class World:
             lines.append(f"{len(waits) - 10} more wait")
         finished = [rank for rank in self.job.speakers(states) if states[rank].finished]
         lines += [f"rank {rank} has finished" for rank in finished[:10]]
-        raise Deadlock(f"deadlock at {self._machine.env.now:.6g} s: " + "; ".join(lines))
+        raise Deadlock(f"deadlock at {self._machine.env.elapsed:.6g} s: " + "; ".join(lines))
 
     def _finish(self, status: str, reason: str, in_torch: bool = False) -> Outcome:
         job, machine, recovery = self.job, self._machine, self._recovery
@@ -159,6 +166,7 @@ class World:
             holders = recovery.standing()
         for rank in recovery.backends:
             recovery.stop(rank, seconds)
+        seconds += machine.env.skipped
         held = {each.rank for each in holders}
         servers = [Arrival.of(job, job.states[r], True) for r in job.served if r not in held]
         stalled = status == "stopped" or recovery.awaited is not None

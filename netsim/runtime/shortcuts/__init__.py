@@ -1,0 +1,1 @@
+"""What a run on shapes need not simulate: cycles that repeat, and GPUs that are alike."""

@@ -1,0 +1,144 @@
+"""Finds out when a run on shapes has settled into a cycle.
+
+It compares the run with how it stood at the end of an earlier round, and moves that mark on at
+doubling distances (Brent, BIT 20, 1980). The steps within a round of `nest` are watched likewise.
+"""
+
+import math
+
+from netsim.runtime.shortcuts.jump import Cycle
+from netsim.runtime.shortcuts.marks import Mark, Visit
+from netsim.runtime.shortcuts.user_code import Opaque
+from netsim.runtime.simulated.machine import Machine
+from netsim.runtime.simulated.recovery import Recovery
+from netsim.runtime.state import WorkerState
+
+LONGEST = 256  # rounds in a cycle, or times the period that the algorithm has named
+WORTH_IT = 3  # rounds that must lie ahead with no change in sight
+EAGER = 8  # marks stay for up to so many rounds without a rest between them
+MOST_LOGGED = 500_000  # spans of a cycle, for each hundred GPUs
+REST = 16  # then the rests are so many times as long as the watches, which bounds their cost
+
+
+class _Watch:
+    """Looks at the run each time that one worker, the pacer, has come round."""
+
+    def __init__(self, machine: Machine, recovery: Recovery, nested: bool) -> None:
+        self.mark: Mark | None = None
+        self.due = False
+        self._machine = machine
+        self._recovery = recovery
+        self._nested = nested
+        self._pacer: WorkerState | None = None
+        self._patience = 1  # the rounds for which a mark stays
+        self._left = 0  # of those, or of a rest
+        self._last = 0.0, 0, 0  # the time, the pacer's steps and the glances, one round ago
+        self._appointment = math.inf
+
+    def see(self, state: WorkerState) -> None:
+        if self._pacer is None or not self._pacer.alive:
+            self._pacer = state
+            self.start_over()
+        self.due |= state is self._pacer
+
+    def look(self) -> None:
+        machine, pacer = self._machine, self._pacer
+        assert pacer is not None
+        self.due = False
+        time, steps, glances = self._last
+        self._last = machine.env.elapsed, pacer.steps, machine.job.glances
+        if self._appointment != machine.env.next_appointment:
+            self._appointment = machine.env.next_appointment
+            self.start_over()
+        if self.mark is not None and glances != machine.job.glances:
+            self._give_up()
+        try:
+            if self.mark is not None:
+                self._compare(self.mark, pacer)
+            else:
+                self._left -= 1
+            if self.mark is None and self._left <= 0 and glances == machine.job.glances:
+                self._set_mark(pacer, machine.env.elapsed - time, pacer.steps - steps)
+        except Opaque:
+            self._patience = max(self._patience, 2 * EAGER)
+            self._give_up()
+
+    def _set_mark(self, pacer: WorkerState, seconds: float, steps: int) -> None:
+        machine, job = self._machine, self._machine.job
+        soon = machine.env.elapsed + WORTH_IT * seconds
+        steps_left = len(pacer.handed) if self._nested else (job.budget.steps or math.inf) - pacer.steps
+        steady = machine.network.rates.steady_until(machine.env.elapsed - seconds, soon)
+        change = min(machine.env.next_appointment, job.setup.seconds or math.inf, steady)
+        if pacer.alive and soon <= change and WORTH_IT * steps <= steps_left:
+            self.mark = Mark(machine, self._recovery, pacer)
+            self.mark.listen()
+            self._left = self._patience
+
+    def _compare(self, mark: Mark, pacer: WorkerState) -> None:
+        job, steps = self._machine.job, pacer.steps - mark.steps[pacer.rank]
+        if len(mark.spans) > MOST_LOGGED * (1 + len(mark.steps) // 100):
+            raise Opaque("a cycle too long to keep")
+        if steps % (job.nested_period if self._nested else job.period):
+            return
+        if mark.may_recur(pacer):
+            later = Mark(self._machine, self._recovery, pacer)
+            if mark.recurs_in(later):
+                self.start_over()
+                Cycle(self._machine, mark, later).skip()
+                self._last = self._machine.env.elapsed, pacer.steps, self._last[2]
+                self._left = 1
+                return
+        self._left -= 1
+        if not self._left:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        rest = REST * self._patience if self._patience >= EAGER else 0
+        patience = min(2 * self._patience, LONGEST)
+        self.start_over()
+        self._patience = patience
+        self._left = rest
+
+    def start_over(self) -> None:
+        if self.mark is not None:
+            self.mark.stop_listening()
+        self.mark = None
+        self._patience = 1
+        self._left = 0
+
+
+class Cycles:
+    """Skips the cycles of one run. `due` says that `look` should be called after this event."""
+
+    def __init__(self, machine: Machine, recovery: Recovery) -> None:
+        self.due = False
+        self._machine = machine
+        self._rounds = _Watch(machine, recovery, nested=False)
+        self._steps = _Watch(machine, recovery, nested=True)
+        machine.job.on_round = self._round_ended
+        machine.job.on_nested_step = self._step_begins
+
+    def look(self) -> None:
+        self.due = False
+        for watch in self._steps, self._rounds:
+            if watch.due:
+                watch.look()
+
+    def _round_ended(self, state: WorkerState, synced: bool) -> None:
+        self._rounds.see(state)
+        self.due |= self._rounds.due
+        self._steps.start_over()
+        if self._rounds.mark is not None:
+            self._rounds.mark.visits.append(Visit.of(self._machine, state, synced))
+
+    def _step_begins(self, state: WorkerState) -> None:
+        self._steps.see(state)
+        self.due |= self._steps.due
+
+
+def can_repeat(machine: Machine) -> bool:
+    """Whether it has only shapes, its workers go in lockstep, and no time is drawn at random."""
+    setup = machine.job.setup
+    if setup.task is not None or setup.algorithm.own_pace:
+        return False
+    return not (machine.network.jitters or any(node.device.jitter for node in setup.cluster.nodes))
