@@ -48,6 +48,14 @@ def codec_for(worker: "Worker", choice: Choice) -> Codec | None:
     return cast(Codec | None, value)
 
 
+def is_built_in(choice: Choice) -> bool:
+    """Whether it runs none of a user's code."""
+    value = looked_up(choice, "compress")
+    if isinstance(value, ErrorFeedback):
+        return is_built_in(value.compress)
+    return value is None or type(value) in (*_BUILT_IN, RandomK, PowerSGD, DeMo)
+
+
 def for_messages(worker: "Worker", codec: Codec, part: slice) -> Compressor:
     """The codec as it works between two workers."""
     codec = bare(codec)

@@ -121,7 +121,11 @@ class Connections:
     def past(self, now: float) -> list[Floats]:
         """All that their next sends depend on, with the times counted from now."""
         grown = self._window > self._paths.initial_window
-        times = self._sent_at - now, grown * (self._needed_at - now), np.maximum(self._acked_at - now, 0)
+        times = (
+            self._sent_at - now,
+            grown * (self._needed_at - now),
+            np.maximum(self._acked_at - now, 0),
+        )
         return [self._window, self._room, self._flying, *times]
 
     def _halved(self, since: Floats, now: float) -> Floats:

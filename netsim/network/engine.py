@@ -15,9 +15,10 @@ from netsim.network.cluster import Cluster
 from netsim.network.collectives import SCHEDULES
 from netsim.network.counters import ByteCounters
 from netsim.network.crowds import Crowds
+from netsim.network.mirrors import Mirrors
 from netsim.network.planner import Planner, Replica
 from netsim.network.plans import Load, TransferPlan
-from netsim.network.routes import Floats, Hop
+from netsim.network.routes import Floats, Ints
 from netsim.network.sharing import Sharing
 from netsim.network.transfers import Transfer, TransferQueue, TransferQueues
 
@@ -49,6 +50,7 @@ class Network:
         self._sharing = Sharing(self.rates.capacity)
         self._agenda = Agenda(env, self._share)
         self._crowds = Crowds(self._sharing, self._agenda, self._flowed)
+        self._mirrors = Mirrors(cluster, self._wiring)
         self._queues = TransferQueues()
         self._draws: dict[Hashable, int] = {}
         self._moving: dict[Transfer, None] = {}
@@ -63,12 +65,16 @@ class Network:
         nbytes: float,
         done: Callable[[], object],
         gone: Callable[[], object] | None = None,
+        shifts: Ints | None = None,
     ) -> Transfer:
         """Send from one rank to another, after their earlier messages.
 
-        Calls `gone` when the last byte has left, and `done` on arrival.
+        Calls `gone` when the last byte has left, and `done` on arrival. For `shifts`, see
+        `collective`.
         """
         legs = self._planner.legs(source, target, nbytes)
+        if shifts is not None:
+            legs = tuple(self._mirrors.plan(leg, (source, target), shifts) for leg in legs)
         transfer = self._enqueue((source, target), done, *legs)
         transfer.gone = gone
         return transfer
@@ -90,6 +96,7 @@ class Network:
         root: int | None = None,
         schedule: str | None = None,
         channel: tuple[int, ...] = (),
+        shifts: Ints | None = None,
     ) -> Transfer:
         """Run a collective, after the group's earlier ones. Calls `done` when the last rank ends.
 
@@ -103,8 +110,12 @@ class Network:
             root: The rank that broadcasts; by default the first.
             schedule: One of `SCHEDULES`; by default the cluster's, or the transport's choice.
             channel: Collectives of the same ranks on different channels run side by side.
+            shifts: It stands for the same collective among the ranks plus each of these, from 0.
+                It raises Unequal, now or later, where they would not take the same time.
         """
         plan, members = self._planner.collective(kind, tuple(ranks), nbytes, root, schedule)
+        if shifts is not None:
+            plan = self._mirrors.plan(plan, tuple(ranks), shifts)
         return self._enqueue((members, channel) if channel else members, done, plan)
 
     def cut(self, nodes: Iterable[int]) -> object:
@@ -166,10 +177,6 @@ class Network:
 
     # For a run that skips its cycles
 
-    @property
-    def jitters(self) -> bool:
-        return bool(self._wiring.hop_table[:, Hop._fields.index("variance")].any())
-
     def pending(self, events: Iterable[tuple[float, list[Any]]]) -> list[tuple[float, object]]:
         """SimPy's events, and its own in place of its timers. Changes of rate are not among them."""
         others = [each for each in events if not any(map(self._agenda.is_timer, each[1]))]
@@ -178,7 +185,7 @@ class Network:
 
     def past(self) -> object:
         """What its hosts remember of earlier traffic."""
-        return self._planner._untuned and self._planner._untuned.past(self.env.now)
+        return self._planner.untuned and self._planner.untuned.past(self.env.now)
 
     def delivered(self) -> tuple[float, Floats]:
         """The bytes of the phases that have ended: those that left any node, and by link."""
@@ -228,6 +235,8 @@ class Network:
             transfer.weights, transfer.limit = phase.load.weights, phase.limit
             if phase.load.varying:
                 self._read_rates(transfer)
+            if self._mirrors.used:
+                self._mirrors.check(phase.load, self._moving)
             self._moving[transfer] = None
             if self._crowds.members:
                 self._single_out(self._crowds.met_on(transfer.weights))

@@ -75,6 +75,8 @@ class Pipe:
         self._sharded = shard_optimizer and len(self.copies) > 1
         if self._sharded:
             gpu.once("sharded", lambda: check_sliceable(gpu, "shard_optimizer", "pipeline()"))
+            sizes = (cut.layout(*divmod(place, tensor)).size for place in range(width))
+            gpu.shares_evenly(width, len(self.copies), sizes)
         held = cut.microbatches * cut.interleave
         if in_flight is not None:
             held = max(1, min(held, checks.whole(in_flight, "in_flight") - self.stage))

@@ -9,10 +9,13 @@ import pandas as pd
 
 from netsim.rundata import provenance
 from netsim.rundata.data import Origin, RunData
+from netsim.runtime.job import Job
 from netsim.runtime.outcome import Outcome
 from netsim.training.learner import TorchLearner
 from netsim.training.memory import Footprint
 from netsim.training.weights import Weights
+
+MOST_ROWS = 500_000  # of a timeline, beyond which it leaves out GPUs that were not simulated
 
 
 def build(outcome: Outcome, notes: Sequence[str] = ()) -> RunData:
@@ -33,6 +36,7 @@ def build(outcome: Outcome, notes: Sequence[str] = ()) -> RunData:
     means = [(step, total / count) for step, (total, count) in sorted(curves.train_losses.items())]
     nodes = {"node": range(len(traffic.sent)), "sent": traffic.sent, "received": traffic.received}
     no_links = frame([], name=str, kind=str, capacity=float, bytes=float, busy=float)
+    timeline = _timeline(outcome)  # which may add a note
     return RunData(
         name=repr(setup.algorithm),
         basis=basis,
@@ -48,7 +52,7 @@ def build(outcome: Outcome, notes: Sequence[str] = ()) -> RunData:
         workers=_workers(outcome),
         nodes=pd.DataFrame(nodes),
         links=pd.DataFrame(traffic.links) if traffic.links else no_links,
-        timeline=_timeline(outcome),
+        timeline=timeline,
         faults=frame(ending.faults, kind=str, node=int, at=float, back=float),
         records=_records(job.records),
         cluster=setup.cluster,
@@ -101,7 +105,20 @@ def _timeline(outcome: Outcome) -> pd.DataFrame:
         if kind != "cheat"
     ]
     spans = job.ledger.spans + downtime
-    return frame(spans, worker=int, kind=str, start=float, end=float, label=str)
+    timeline = frame(spans, worker=int, kind=str, start=float, end=float, label=str)
+    return _with_twins(timeline, job) if job.twins.any else timeline
+
+
+def _with_twins(timeline: pd.DataFrame, job: Job) -> pd.DataFrame:
+    """A row for each twin of a row's worker, or for as many of the first ranks as there is room."""
+    leader, workers = np.array(job.twins.leader), timeline["worker"].to_numpy()
+    rows = np.bincount(workers, minlength=job.size)[leader].cumsum()
+    shown = np.flatnonzero((rows <= MOST_ROWS) | (leader == np.arange(job.size)))
+    if len(shown) < job.size:
+        job.note(f"The timeline has {len(shown):,} of the GPUs. Each other does as one of those.")
+    twins = pd.DataFrame({"worker": leader[shown], "twin": shown})
+    timeline = timeline.merge(twins, on="worker", how="left")
+    return timeline.assign(worker=timeline.pop("twin"))
 
 
 def _records(records: list[dict[str, Any]]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ too, unless the job goes back to a checkpoint.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from netsim.runtime.store import Store
@@ -42,7 +42,7 @@ class Accounts:
         self.taken = [0] * len(compute)
         self.kept = [Effort(rank) for rank in range(len(compute))]
         self.lost = list(self.kept)
-        self.weights = list(weights)
+        self.weights = self._own_weights = list(weights)
         self.servers: set[int] = set()
         self.buffering: set[int] = set()
         self._decided = list(self.kept)  # up to where a server or the rules have had their say
@@ -123,6 +123,19 @@ class Accounts:
         if kept:
             self.kept[rank] = self.kept[rank].plus(effort, times)
             self._decided[rank] = self._decided[rank].plus(effort, times)
+
+    def speak_for(self, counts: Sequence[int]) -> None:
+        """Each worker's steps count for so many workers', until `copy` has told them."""
+        self._own_weights = self.weights
+        self.weights = [weight * count for weight, count in zip(self.weights, counts, strict=True)]
+
+    def copy(self, leaders: Sequence[int]) -> None:
+        """Each worker has done what its leader has."""
+        self.weights = self._own_weights
+        for rank, leader in enumerate(leaders):
+            self.taken[rank] = self.taken[leader]
+            for efforts in self.kept, self.lost, self._decided:
+                efforts[rank] = Effort(rank, *efforts[leader][1:])
 
     def restate(self, rank: int, taken: int, kept: int) -> None:
         """Enter counts that were kept elsewhere. Each step has an equal share of the compute."""

@@ -20,7 +20,12 @@ class Group:
         self.ranks = tuple(sorted(order))
         self.set = frozenset(self.ranks)
         self.gpus = tuple(scope.gpus[rank] for rank in self.ranks)
-        self.checksum = zlib.crc32(str(tuple(sorted(self.gpus))).encode())
+        self.checksum = checksum(self.gpus)
+
+
+def checksum(gpus: Iterable[int]) -> int:
+    """What stands for a group in the fingerprint of a run's communication."""
+    return zlib.crc32(str(tuple(sorted(gpus))).encode())
 
 
 class Scope:

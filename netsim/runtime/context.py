@@ -109,7 +109,7 @@ class Context:
     # Communication
 
     def collective(self, call: Call) -> Handle[Any]:
-        self.count(call.size, call.group.checksum)
+        self.count(call.size, call.group)
         handle = self.backend.collective(call)
         if not self.scope.internal:
             self.rounds.joins(handle, alone=len(call.group.ranks) == 1)
@@ -137,12 +137,15 @@ class Context:
         gpu = None if source is None else self.scope.gpus[source]
         return self.backend.recv(gpu, tag, timeout, self.scope.internal)
 
-    def count(self, size: int, peers: int) -> None:
-        """Add to the fingerprint of the run's communication."""
-        dependence = self.job.dependence
-        dependence.calls += 1
-        dependence.payload += size
-        dependence.peers += peers * (self.state.rank + 1)
+    def count(self, size: int, peers: Group | int) -> None:
+        """Add to the fingerprint of the run's communication. `peers` may be a receiver's GPU."""
+        dependence, twins, gpu = self.job.dependence, self.job.twins, self.state.rank
+        dependence.calls += twins.count[gpu]
+        dependence.payload += twins.count[gpu] * size
+        if twins.any:
+            dependence.peers += twins.fingerprint(gpu, peers)
+        else:
+            dependence.peers += (peers.checksum if isinstance(peers, Group) else peers) * (gpu + 1)
 
     # Training
 

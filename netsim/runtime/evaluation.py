@@ -197,4 +197,5 @@ class Evaluations:
         return sum(
             weight * (standings.get(rank) or accounts.standing(rank)).steps
             for rank, weight in enumerate(accounts.weights)
+            if weight
         )

@@ -1,6 +1,6 @@
 """What a split model needs of a worker, beyond what every algorithm sees."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,6 +10,7 @@ from netsim.faults import Cheat
 from netsim.runtime.collectives import Call
 from netsim.runtime.handles import Handle
 from netsim.runtime.payload import size_of
+from netsim.runtime.shortcuts.twins import Axis
 from netsim.runtime.worker import Worker, context_of
 from netsim.training.layout import Layout
 from netsim.training.learner import TorchLearner
@@ -76,6 +77,15 @@ class Gpu:
         self.replica.layout = part.layout
         self.replica.part = part
         self._job.divide(self._job.division._replace(streams=part.streams))
+
+    def shares_evenly(self, stride: int, length: int, sizes: Iterable[int]) -> None:
+        """So many GPUs, `stride` ranks apart, do the same work on pieces of tensors of these sizes.
+
+        The pieces are those of `tensor_split`. It must come before any communication.
+        """
+        if self._job.symmetry is not None and self._context.state.rank == 0:
+            breaks = frozenset(size % length for size in sizes)
+            self._job.symmetry.axes.append(Axis(stride, length, breaks))
 
     def vacate(self) -> None:
         """Own nothing of the model."""

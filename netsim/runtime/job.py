@@ -15,6 +15,7 @@ from netsim.runtime.curves import Curves
 from netsim.runtime.ledger import Ledger
 from netsim.runtime.served import served_copy
 from netsim.runtime.setup import Dependence, Setup
+from netsim.runtime.shortcuts.twins import Symmetry, Twins
 from netsim.runtime.state import WorkerState
 from netsim.runtime.store import LocalStore, Store
 from netsim.training.learner import Learner, ShapeLearner, TorchLearner
@@ -60,7 +61,10 @@ class Job:
         nested_period: The same for nest's inner algorithm alone.
     """
 
-    def __init__(self, setup: Setup, store: Store | None = None) -> None:
+    def __init__(
+        self, setup: Setup, store: Store | None = None, symmetry: Symmetry | None = None
+    ) -> None:
+        self.symmetry = symmetry
         self.setup = setup
         self.size = setup.cluster.workers
         self.own_pace = setup.algorithm.own_pace
@@ -110,6 +114,18 @@ class Job:
         """Made on first use, since a step's tokens depend on how the model is split."""
         return Budget(self.setup, self.division.streams, self._counters)
 
+    @cached_property
+    def twins(self) -> Twins:
+        """Made on first use, by when the first GPU's algorithm has divided the model."""
+        if self.symmetry is None:
+            return Twins(self.size)
+        part = self.states[0].replica.part
+        axes = self.symmetry.axes_of(self.division.replicas, part.count if part else 1)
+        twins = Twins(self.size, self.symmetry.kinds, axes)
+        self.accounts.speak_for(twins.count)
+        self.ledger.share(self.size // len(twins.leaders(range(self.size))))
+        return twins
+
     def once(self, key: Hashable, work_out: Callable[[], Value]) -> Value:
         """Something that follows from the run's inputs, so that all workers would find the same."""
         if key not in self._known:
@@ -154,7 +170,7 @@ class Job:
 
     def speakers(self, ranks: Iterable[int]) -> Ranks:
         """Those of these GPUs that run the algorithm between the replicas."""
-        return tuple(rank for rank in ranks if rank not in self.followers)
+        return tuple(rank for rank in self.twins.leaders(ranks) if rank not in self.followers)
 
     def needed(self, replicas: int) -> int:
         """How many of so many replicas make the quorum."""

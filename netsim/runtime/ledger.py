@@ -28,7 +28,7 @@ class Ledger:
         self.booked_until = [0.0] * workers
         self.skipped = 0.0
         self.listeners: dict[object, list[Logged]] = {}
-        self._limit = MOST_SPANS
+        self._most = self._limit = MOST_SPANS
 
     def computed(self, rank: int, start: float, end: float, label: str) -> None:
         if end > start:
@@ -43,6 +43,15 @@ class Ledger:
             self.communication[rank] += end - start
             self.booked_until[rank] = end
             self.span(rank, "communication", start, end, "")
+
+    def share(self, copies: int) -> None:
+        """Each span will stand for about so many."""
+        self._most = self._limit = MOST_SPANS // copies
+
+    def copy(self, leaders: Sequence[int]) -> None:
+        """Each worker has spent its time as its leader has."""
+        for totals in self.compute, self.communication:
+            totals[:] = [totals[leader] for leader in leaders]
 
     def number(self, rank: int) -> int:
         """By which the timeline keeps or drops what this GPU does now."""
@@ -60,7 +69,12 @@ class Ledger:
                 self._thin_out()
 
     def repeat(
-        self, log: Sequence[Logged], repeats: int, seconds: float, steps: int, rounds: Mapping[int, int]
+        self,
+        log: Sequence[Logged],
+        repeats: int,
+        seconds: float,
+        steps: int,
+        rounds: Mapping[int, int],
     ) -> None:
         """Add the spans of a cycle's repeats, in each of which every GPU takes so many `rounds`."""
         series = [(span[5], steps if nested else rounds[span[0]]) for span, nested in log]
@@ -71,7 +85,10 @@ class Ledger:
                 break
             self._thin_out()
         places = sorted(
-            (repeat, place) for place, each in enumerate(series) for part in kept[each] for repeat in part
+            (repeat, place)
+            for place, each in enumerate(series)
+            for part in kept[each]
+            for repeat in part
         )
         added = []
         for repeat, place in places:
@@ -104,4 +121,4 @@ class Ledger:
     def _thin_out(self) -> None:
         self.stride *= 2
         self.spans = [s for s in self.spans if s[5] <= FIRST_ROUNDS or not s[5] % self.stride]
-        self._limit = max(MOST_SPANS, 3 * len(self.spans) // 2)
+        self._limit = max(self._most, 3 * len(self.spans) // 2)

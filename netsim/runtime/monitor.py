@@ -69,10 +69,12 @@ class Monitor:
         self._caught: list[signal.Signals] = []
         self._timer: threading.Timer | None = None
         self._failures: list[str] = []
+        self._reported = self._repeats = 0
 
     def __enter__(self) -> "Monitor":
         if _PROCESS.terminated:
             raise SystemExit(128 + signal.SIGTERM)
+        self._reported = 0
         if threading.current_thread() is threading.main_thread():
             self._caught = [n for n, default in _DEFAULTS.items() if signal.getsignal(n) is default]
         if multiprocessing.parent_process() and signal.SIGTERM in self._caught:
@@ -97,6 +99,9 @@ class Monitor:
             self._timer.cancel()
 
     def begin(self, job: Job) -> None:
+        """Where a run is played again, the callback hears no point twice."""
+        self.close()
+        self._repeats = self._reported
         if self.progress:
             from tqdm import tqdm
 
@@ -123,8 +128,10 @@ class Monitor:
 
     def report(self, point: Point) -> None:
         """Tell the callback. A logger that is down is no reason to lose the training."""
-        if self.callback is None:
+        self._repeats -= 1
+        if self.callback is None or self._repeats >= 0:
             return
+        self._reported += 1
         try:
             self.callback(point._asdict())
         except Exception as error:

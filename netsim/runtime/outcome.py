@@ -77,6 +77,9 @@ def conclude(job: Job, evaluations: Evaluations, ending: Ending) -> Outcome:
     standing = [*ending.holders, *ending.fallback]
     weights, kept = evaluations.reached or (_model(job, ending), None)
     accounts.close(kept)
+    if job.twins.any:
+        ledger.copy(job.twins.leader)
+        accounts.copy(job.twins.leader)
     for follower, speaker in job.followers.items():
         accounts.restate(follower, accounts.taken[speaker], accounts.kept[speaker].steps)
         idle = ending.seconds - ledger.compute[follower]  # it waits for the same bytes

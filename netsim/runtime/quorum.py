@@ -33,7 +33,7 @@ async def train_to_quorum(
     # The roll call carries none of the steps, so the accounts are not told of it.
     everyone = context.scope.everyone
     call = Call("all_gather", context.rank, everyone, taken, size_of(taken))
-    context.count(call.size, everyone.checksum)
+    context.count(call.size, everyone)
     counts: dict[int, int] = await context.backend.collective(call)
     weights = {rank: job.weight(job.gpus_of_worker(rank)) for rank in counts}
     done = sum(weights[rank] * count for rank, count in counts.items())

@@ -125,7 +125,7 @@ class Rounds:
         state.claimed = max(0, state.claimed - steps)
         job.accounts.took(state.rank, steps)
         if job.setup.task is None or state.replica.part is not None:
-            job.advance(steps)  # otherwise each pass was reported as torch took it
+            job.advance(steps * job.twins.count[state.rank])  # else torch has reported each
 
     def _round(self) -> tuple[int, int]:
         """A name for the current round, which is the same for a newcomer and the old members."""

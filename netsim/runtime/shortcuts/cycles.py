@@ -66,7 +66,9 @@ class _Watch:
     def _set_mark(self, pacer: WorkerState, seconds: float, steps: int) -> None:
         machine, job = self._machine, self._machine.job
         soon = machine.env.elapsed + WORTH_IT * seconds
-        steps_left = len(pacer.handed) if self._nested else (job.budget.steps or math.inf) - pacer.steps
+        steps_left = (
+            len(pacer.handed) if self._nested else (job.budget.steps or math.inf) - pacer.steps
+        )
         steady = machine.network.rates.steady_until(machine.env.elapsed - seconds, soon)
         change = min(machine.env.next_appointment, job.setup.seconds or math.inf, steady)
         if pacer.alive and soon <= change and WORTH_IT * steps <= steps_left:
@@ -134,11 +136,3 @@ class Cycles:
     def _step_begins(self, state: WorkerState) -> None:
         self._steps.see(state)
         self.due |= self._steps.due
-
-
-def can_repeat(machine: Machine) -> bool:
-    """Whether it has only shapes, its workers go in lockstep, and no time is drawn at random."""
-    setup = machine.job.setup
-    if setup.task is not None or setup.algorithm.own_pace:
-        return False
-    return not (machine.network.jitters or any(node.device.jitter for node in setup.cluster.nodes))

@@ -35,7 +35,7 @@ _LEFT_OUT = {
     "Exchange": ("_open",),
     "Collective": ("key",),
     "SimulatedBackend": ("_calls", "_internal_calls"),
-    "WorkerState": ("round", "evaluation", "claimed", "handed"),
+    "WorkerState": ("round", "evaluation", "claimed", "handed", "idle_rounds"),
     "Rounds": ("_admissions", "_since_admission", "_total_seen", "_evaluated_at"),
     "Replica": ("drawn",),
     "Work": ("first_step",),
@@ -86,6 +86,7 @@ class Fingerprint:
         self.outline: list[object] = [torch.get_rng_state().numpy().tobytes()]
         self.numbers: list[float] = []
         self.counts: list[Count] = []
+        self.holds_user_code = False
         self._seen: dict[int, tuple[int, object]] = {}  # it holds them, so that no id is used twice
         self._stack: list[Held] = [((roots,), True)]
         while self._stack:
@@ -105,7 +106,7 @@ class Fingerprint:
             note(value.signature)
         elif kind.__name__ in _CONSTANT and kind.__module__.startswith("netsim."):
             note(id(value) if kind.__name__ == "Group" else kind)
-        elif kind is Load:
+        elif isinstance(value, Load):
             note(value.weights)
         elif kind is tuple and len(value) < 16:  # equal ones may or may not be one object
             note(len(value))
@@ -125,6 +126,7 @@ class Fingerprint:
         if kind in (types.CoroutineType, types.GeneratorType):
             return _variables(value)
         if kind is types.FunctionType:
+            self.holds_user_code |= not is_pure(value.__globals__.get("__name__"))
             return _reached_by(value)
         if isinstance(value, _WRAPPERS):
             return gc.get_referents(value), ours

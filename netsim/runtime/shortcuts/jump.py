@@ -149,4 +149,6 @@ class Cycle:
         (sent, carried), (sent_later, carried_later) = self._first.traffic, self._second.traffic
         machine.env.skipped += seconds
         machine.job.ledger.skipped += seconds
-        machine.network.skip(seconds, repeats * (sent_later - sent), repeats * (carried_later - carried))
+        machine.network.skip(
+            seconds, repeats * (sent_later - sent), repeats * (carried_later - carried)
+        )

@@ -102,7 +102,7 @@ class SimulatedBackend:
             self._owed += state.pace.message
         if group.scope.internal:
             number = self._internal_calls[group] = self._internal_calls.get(group, 0) + 1
-            return self._machine.exchange.join(state.rank, call, (group, 0, number), _all_of)
+            return self._machine.exchange.join(state.rank, call, (group, 0, number), self._all_of)
         if state.rank not in self._machine.members.since:  # a newcomer has no peers before `admit`
             alone = call.root is None or call.root == call.rank
             return Handle().settle(results({call.rank: call})[call.rank] if alone else None)
@@ -212,10 +212,10 @@ class SimulatedBackend:
 
     def _expected(self, group: Group) -> Iterable[int]:
         members = self._machine.members
-        if group is group.scope.everyone and len(self.members()) == self._job.size:
-            return group.gpus
-        return [gpu for gpu in group.gpus if members.active(gpu, self.state.round)]
+        if len(self.members()) == self._job.size:
+            return self._all_of(group)
+        return [gpu for gpu in self._all_of(group) if members.active(gpu, self.state.round)]
 
-
-def _all_of(group: Group) -> Iterable[int]:
-    return group.gpus
+    def _all_of(self, group: Group) -> Iterable[int]:
+        twins = self._job.twins
+        return twins.of_group(group).leaders if twins.any else group.gpus

@@ -102,6 +102,6 @@ class Checkpoints:
         partial.efforts[rank] = self.job.accounts.standing(rank)
         if served is not None:
             partial.served[rank] = Snapshot.of(learner, served, (), True)
-        if len(partial.workers) == self.job.size:
+        if len(partial.workers) == len(self.job.states):
             self.latest = partial
             self._partial = {s: each for s, each in self._partial.items() if s > partial.step}

@@ -8,11 +8,13 @@ import numpy as np
 import simpy
 
 from netsim.network.engine import Network, Transfer
+from netsim.network.mirrors import Unequal
+from netsim.network.routes import Ints
 from netsim.runtime.collectives import Call, Group, results
 from netsim.runtime.errors import PeerLost, name_ranks
 from netsim.runtime.handles import Handle
-from netsim.runtime.job import Job
-from netsim.runtime.payload import size_of
+from netsim.runtime.job import Job, Ranks
+from netsim.runtime.simulated.for_twins import Members, results_of, sizes_of
 
 Key = tuple[Group, int, int]  # a group's nth collective of a round
 
@@ -127,24 +129,40 @@ class Exchange:
         collective.calls = dict(by_rank)
         collective.started = self.env.now
         first = by_rank[0][1]
-        if len(calls) == 1 or (first.root is not None and first.root not in calls):
+        ring, ranks, shifts = self._ring(first, calls)
+        if len(ring) == 1 or (first.root is not None and first.root not in ring):
             self._finish(collective)
             return
-        ring = [calls[rank] for rank in first.order or calls if rank in calls]
-        gpus = first.group.scope.gpus
-        ranks = tuple(gpus[call.rank] for call in ring)
+        sizes = sizes_of(calls, ring)
         collective.transfer = self.network.collective(
             first.kind,
             ranks,
-            _sizes(ring) if collective.left == 1 else np.multiply(_sizes(ring), collective.left),
+            sizes if collective.left == 1 else np.multiply(sizes, collective.left),
             lambda: self._finish(collective) if first.pieces == 1 else self._pad(collective, ranks),
-            root=None if first.root is None else gpus[first.root],
+            root=None if first.root is None else first.group.scope.gpus[first.root],
             schedule=first.schedule,
+            shifts=shifts,
         )
+
+    def _ring(self, first: Call, calls: dict[int, Call]) -> tuple[Members, Ranks, Ints | None]:
+        """The ranks that take part, in the ring's order; their GPUs; and those that it mirrors."""
+        group, twins = first.group, self.job.twins
+
+        def in_order(leaders: Members) -> tuple[Members, Ranks]:
+            ring = {r: leaders[r] for r in first.order or leaders if leaders.get(r) in calls}
+            return ring, tuple(group.scope.gpus[rank] for rank in ring)
+
+        if not twins.any:
+            return *in_order(dict(zip(calls, calls, strict=True))), None
+        leaders, shifts, ranks = twins.of_group(group)
+        if first.root is not None and len(leaders) < len(ranks):
+            raise Unequal(group.gpus)
+        key = "ring", group, first.order, tuple(calls)
+        return *self.job.once(key, lambda: in_order(ranks)), shifts
 
     def _pad(self, collective: Collective, ranks: tuple[int, ...]) -> None:
         """Several collectives' bytes have travelled as one. Add the time that this saved."""
-        call = collective.calls[ranks[0]]
+        call = next(iter(collective.calls.values()))
         padding = collective.transfer = _Padding()
         apart = call.pieces * self.idle_seconds(call.kind, ranks, call.size // call.pieces)
         saved = max(0.0, apart - self.idle_seconds(call.kind, ranks, call.size))
@@ -181,16 +199,18 @@ class Exchange:
                 handle.settle(error=PeerLost(first.root))
             return
         now, gpus = self.env.now, first.group.scope.gpus
-        for rank, value in results(calls).items():
+        values = results(calls) if not self.job.twins.any else self._results_of_twins(first, calls)
+        for rank, value in values.items():
             if now > collective.started:
                 self.job.ledger.span(gpus[rank], "transfer", collective.started, now, first.kind)
             handle = handles[gpus[rank]]
             handle.started = collective.started
             handle.settle(value)
 
-
-def _sizes(ring: list[Call]) -> int | list[int] | list[list[int]]:
-    if ring[0].kind == "all_to_all":
-        return [[size_of(call.payload.get(to.rank)) for to in ring] for call in ring]
-    sizes = [call.size for call in ring]
-    return sizes if ring[0].kind == "all_gather" and min(sizes) < max(sizes) else max(sizes)
+    def _results_of_twins(self, first: Call, calls: dict[int, Call]) -> dict[int, Any]:
+        leaders, _, ranks = self.job.twins.of_group(first.group)
+        if len(leaders) == len(ranks):
+            return results(calls)
+        if len(calls) < len(leaders):
+            ranks = {rank: leader for rank, leader in ranks.items() if leader in calls}
+        return results_of(calls, ranks)

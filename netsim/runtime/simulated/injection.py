@@ -20,6 +20,13 @@ class Victims(Protocol):
     def revive(self, rank: int) -> None: ...
 
 
+def victims(fault: Fault, nodes: int) -> Sequence[int]:
+    """Those of so many nodes that a fault takes away: of a partition, the smaller side."""
+    if len(fault.nodes) == 1 or 2 * len(fault.nodes) <= nodes:
+        return fault.nodes
+    return sorted(set(range(nodes)) - set(fault.nodes))
+
+
 @dataclass(eq=False)
 class _Absence:
     fault: Fault
@@ -58,10 +65,7 @@ class Injector:
             self._notice(absence)
 
     def victims(self, fault: Fault) -> Sequence[int]:
-        """The nodes that a fault takes away: of a partition, the smaller side."""
-        if len(fault.nodes) == 1 or 2 * len(fault.nodes) <= len(self.ranks):
-            return fault.nodes
-        return sorted(self.ranks.keys() - set(fault.nodes))
+        return victims(fault, len(self.ranks))
 
     def struck(self, faults: Sequence[Fault], end: float) -> list[tuple[str, int, float, float]]:
         """The kind, node, start and end of those that began before the run's end."""

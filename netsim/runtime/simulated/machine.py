@@ -21,11 +21,13 @@ class Machine:
     """The clock, the network, and who is there.
 
     Attributes:
+        calls_back: Whether a user's function is told of each evaluation.
         failure: The error that ends the run.
         synced: In a run with faults, a copy of each part of the model after its latest sync.
     """
 
-    def __init__(self, job: Job, report: Callable[[Point], None]) -> None:
+    def __init__(self, job: Job, report: Callable[[Point], None], calls_back: bool) -> None:
+        self.calls_back = calls_back
         self.job = job
         self.env = Clock()
         cluster = job.setup.cluster
@@ -58,8 +60,10 @@ class Machine:
 
     def evaluated(self) -> Iterator[int]:
         """The GPUs that an evaluation in lockstep waits for."""
-        job = self.job
-        return (r for r in self.members.since if r not in job.followers and job.states[r].alive)
+        job, members = self.job, self.members.since
+        return (
+            r for r, s in job.states.items() if s.alive and r in members and r not in job.followers
+        )
 
     def later(self, action: Callable[[], object], delay: float = 0) -> None:
         """With no delay: at this same instant, once the running coroutine has stepped aside."""

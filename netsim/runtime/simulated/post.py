@@ -39,11 +39,14 @@ class Post:
     def send(self, source: int, to: int, message: Message) -> Handle[None]:
         letter = _Letter(source, to, message, self.env.now, Handle(f"a send to rank {to}"))
         self._moving[source][letter] = self._moving[to][letter] = None
-        size = message.size
+        size, twins = message.size, self.job.twins
+        shifts = twins.of_pair(source, to) if twins.any else None
         if source == to or size is None:
             self.env.timeout(0).callbacks.append(lambda _: self._deliver(letter))
         elif to not in self._silent:
-            letter.transfer = self.network.send(source, to, size, lambda: self._deliver(letter))
+            letter.transfer = self.network.send(
+                source, to, size, lambda: self._deliver(letter), shifts=shifts
+            )
         return letter.handle
 
     def recv(

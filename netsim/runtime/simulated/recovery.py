@@ -64,8 +64,16 @@ class Recovery:
         machine.members = Membership(ranks)
         machine.admission.restart(machine.members)
         machine.quorum.clear()
-        self._running = set(ranks)
+        self._running = set()
         self._finished = set()
+        if job.symmetry is not None and not job.begun:  # the first says which others are its twins
+            self._begin([ranks.pop(0)], step, new_data)
+        if machine.failure is None:
+            self._begin(job.twins.leaders(ranks), step, new_data)
+
+    def _begin(self, ranks: list[int], step: int, new_data: bool) -> None:
+        job, machine = self.job, self.machine
+        self._running.update(ranks)
         for rank in ranks:
             state = self._enter(rank, new_data)
             state.steps = step

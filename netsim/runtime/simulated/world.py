@@ -11,12 +11,14 @@ from netsim.runtime.job import Job
 from netsim.runtime.monitor import Monitor
 from netsim.runtime.outcome import Ending, Outcome, Traffic, conclude, last_stand
 from netsim.runtime.setup import Setup
-from netsim.runtime.shortcuts.cycles import Cycles, can_repeat
+from netsim.runtime.shortcuts.cycles import Cycles
+from netsim.runtime.shortcuts.twins import Symmetry
 from netsim.runtime.simulated.injection import Injector
 from netsim.runtime.simulated.machine import Machine
 from netsim.runtime.simulated.recovery import Recovery
 from netsim.training.fitting import FITS_ONLY_LEAN, check_fits
 from netsim.training.learner import TorchLearner
+from netsim.training.memory import Footprint
 
 
 class Observer(Protocol):
@@ -34,18 +36,22 @@ class Observer(Protocol):
 
 class World:
     def __init__(
-        self, setup: Setup, monitor: Monitor, observer: Observer | None = None, skips: bool = False
+        self,
+        setup: Setup,
+        monitor: Monitor,
+        observer: Observer | None = None,
+        skips_cycles: bool = False,
+        symmetry: Symmetry | None = None,
     ) -> None:
-        """`skips`: cycles are skipped, where the run has any."""
-        self.job = Job(setup)
+        self.job = Job(setup, symmetry=symmetry)
         self.job.advance = monitor.advance if observer is None else monitor.show
         self._observer = observer
         self._monitor = monitor
-        self._machine = machine = Machine(self.job, monitor.report)
+        self._machine = machine = Machine(self.job, monitor.report, monitor.callback is not None)
         self._recovery = Recovery(machine)
         self._injector = Injector(machine.env, machine.network, setup.cluster, self._recovery)
         machine.quorum.watch(self._injector)
-        self._cycles = Cycles(machine, self._recovery) if skips and can_repeat(machine) else None
+        self._cycles = Cycles(machine, self._recovery) if skips_cycles else None
 
     def run(self) -> Outcome:
         """Run to the end, or as far as it goes. After an error, `salvage` gives what there is."""
@@ -93,9 +99,10 @@ class World:
         check_cheats(job)
         if self._observer is not None:
             self._observer.launched()
-        self._footprints = [job.footprint(rank) for rank in range(job.size)]
+        footprints = {rank: job.footprint(rank) for rank in job.states}
         if setup.check_memory:
-            self._check_memory()
+            self._check_memory(footprints)
+        self._footprints = [footprints[leader] for leader in job.twins.leader]
         if isinstance(job.learner, TorchLearner):
             job.learner.check(job.division.streams)
         for fault in sorted(setup.faults, key=lambda fault: fault.at):
@@ -104,20 +111,20 @@ class World:
         self._monitor.begin(job)
         self._machine.evaluations.begin()
 
-    def _check_memory(self) -> None:
+    def _check_memory(self, footprints: dict[int, Footprint]) -> None:
         job, setup = self.job, self.job.setup
         sizes = {node.gpus for node in setup.cluster.nodes}
         local_steps = "every" in setup.algorithm.settings and job.states[0].replica.part is None
         nesting = None
         if local_steps and not job.division.replicas and len(sizes) == 1:
             nesting = repr(setup.algorithm), sizes.pop()
-        for rank, footprint in enumerate(self._footprints):
+        for rank, footprint in footprints.items():
             replica = len(job.replica(rank)) if job.division.replicas else None
             memory = setup.cluster.devices[rank].memory or math.inf
             if footprint.total > memory:
                 lean = replace(footprint, temporary=0.0)
                 check_fits(lean, setup.workload, setup.cluster.devices, rank, replica, nesting)
-                self._footprints[rank] = replace(footprint, temporary=memory - lean.total)
+                footprints[rank] = replace(footprint, temporary=memory - lean.total)
                 job.note(FITS_ONLY_LEAN)
 
     def _play(self) -> None:
