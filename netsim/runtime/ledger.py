@@ -77,7 +77,7 @@ class Ledger:
         rounds: Mapping[int, int],
     ) -> None:
         """Add the spans of a cycle's repeats, in each of which every GPU takes so many `rounds`."""
-        series = [(span[5], steps if nested else rounds[span[0]]) for span, nested in log]
+        series = [(span[5], steps if nested else rounds[span[0]] or 1) for span, nested in log]
         while True:
             kept = {each: self._kept(*each, repeats) for each in set(series)}
             later = sum(len(kept[each][1]) for each in series)
@@ -104,8 +104,6 @@ class Ledger:
 
     def _kept(self, number: int, gain: int, repeats: int) -> tuple[range, range]:
         """Of the repeats of a round, those among the first rounds, and the later ones."""
-        if not gain:
-            return range(0), range(0)
         first = range(1, min(repeats, (FIRST_ROUNDS - number) // gain) + 1)
         common = math.gcd(gain, self.stride)
         if number % common:

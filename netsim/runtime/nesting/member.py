@@ -57,6 +57,7 @@ class Member:
         while True:
             order = await self._hear(speaker, _ORDER)
             inner.state.steps = order.step
+            inner.job.ledger.rounds[inner.state.rank] += 1
             if order.checkpoint_every is not None:
                 inner.backend.checkpoint(inner.saved, order.checkpoint_every)
             if order.reset_optimizer:
