@@ -44,7 +44,7 @@ def _is_regular(setup: Setup) -> bool:
     links = [link for node in nodes for link in (node.link, node.interconnect) if link]
     links += [wire.link for wire in cluster.fabric.wires] if cluster.fabric else []
     links += [cluster.hub.link] if cluster.hub else []
-    return not any(each.jitter for each in (*links, *(node.device for node in nodes)))
+    return not any(link.jitter for link in links) and not any(node.device.jitter for node in nodes)
 
 
 def _symmetry(setup: Setup) -> Symmetry | None:

@@ -35,7 +35,7 @@ class ChangingRates:
         return limit, back or change
 
     def steady_until(self, start: float, end: float) -> float:
-        """The first change, between these times, of a link that may have been used since `start`."""
+        """The first change between these times, of a link that may have been used in them."""
         used = (link for link, until in self._holds_until.items() if until > start)
         for trace in dict.fromkeys(self._wiring.traces[link] for link in used):
             rate, until = trace.at(start)

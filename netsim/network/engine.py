@@ -178,7 +178,7 @@ class Network:
     # For a run that skips its cycles
 
     def pending(self, events: Iterable[tuple[float, list[Any]]]) -> list[tuple[float, object]]:
-        """SimPy's events, and its own in place of its timers. Changes of rate are not among them."""
+        """SimPy's events, with its own in place of its timers, but for the changes of rate."""
         others = [each for each in events if not any(map(self._agenda.is_timer, each[1]))]
         own = self._agenda.pending()
         return [*others, *((wait, (do, it)) for wait, do, it in own if do != self._review)]
@@ -236,7 +236,7 @@ class Network:
             if phase.load.varying:
                 self._read_rates(transfer)
             if self._mirrors.used:
-                self._mirrors.check(phase.load, self._moving)
+                self._mirrors.check(phase.load, (each.phase.load for each in self._moving))
             self._moving[transfer] = None
             if self._crowds.members:
                 self._single_out(self._crowds.met_on(transfer.weights))

@@ -1,7 +1,7 @@
 """One transfer that stands for several, which equal replicas make at the same moment.
 
 It competes on its own links, with the weight that all of them together put there, and its bytes are
-counted on all their links. That is exact while each meets on its links what the others do on theirs.
+counted on all their links. That is exact while all of them meet the same traffic on their links.
 """
 
 import itertools
@@ -14,7 +14,6 @@ import numpy as np
 from netsim.network.cluster import Cluster
 from netsim.network.plans import Load, Phase, TransferPlan
 from netsim.network.routes import Ints
-from netsim.network.transfers import Transfer
 from netsim.network.wiring import Wiring
 
 MOST_SWITCHES = 256  # of one group, between all of which the routes are compared
@@ -63,9 +62,9 @@ class Mirrors:
     def used(self) -> bool:
         return bool(self._alike)
 
-    def check(self, load: Load, flowing: Iterable[Transfer]) -> None:
+    def check(self, load: Load, flowing: Iterable[Load]) -> None:
         """A load is about to flow beside these."""
-        for other in {transfer.phase.load: None for transfer in flowing}:
+        for other in dict.fromkeys(flowing):
             if type(load) is MirroredLoad and other not in load.fits_beside:
                 self._check(load, other)
             if type(other) is MirroredLoad and load not in other.fits_beside:

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import simpy
-
 from netsim.faults import Fault
 from netsim.network import Cluster
 from netsim.network.engine import Network

@@ -8,9 +8,9 @@ keeps changing makes runs slow, and never wrong, until it is listed in `_LEFT_OU
 import gc
 import types
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -135,7 +135,7 @@ class Fingerprint:
         if isinstance(value, type):
             self.outline.append(value)
             return _class_members(value), False
-        if _written_in_python(kind):
+        if _written_in_python(cast(Hashable, kind)):
             return self._attributes(value, ours)
         return _built_in(value), ours
 

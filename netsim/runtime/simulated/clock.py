@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import simpy
 from simpy.events import NORMAL
@@ -37,7 +38,7 @@ class Clock(simpy.Environment):
         """Make an appointment."""
         heapq.heappush(self._appointments, (elapsed, next(self._eid), action))
 
-    def pending(self) -> list[tuple[float, list[Callable[..., object]]]]:
+    def pending(self) -> list[tuple[float, list[Any]]]:
         """The other events in their order: the seconds until each, and what it calls."""
         return [(time - self.now, event.callbacks) for time, _, _, event in sorted(self._queue)]
 
