@@ -65,7 +65,7 @@ class Gpu:
             return 0
         if self.nested:  # each replica goes through its data at its own pace
             return self.replica.drawn
-        return self.worker.steps * self.pace.accumulate
+        return self._context.state.steps * self.pace.accumulate
 
     def shape_only_gradient(self, size: int | None = None) -> torch.Tensor:
         """Of so many elements; by default, of all that it holds."""

@@ -28,7 +28,8 @@ class Ledger:
         self.booked_until = [0.0] * workers
         self.skipped = 0.0
         self.listeners: dict[object, list[Logged]] = {}
-        self._most = self._limit = MOST_SPANS
+        self._copies = 1
+        self._limit = MOST_SPANS
 
     def computed(self, rank: int, start: float, end: float, label: str) -> None:
         if end > start:
@@ -46,7 +47,13 @@ class Ledger:
 
     def share(self, copies: int) -> None:
         """Each span will stand for about so many."""
-        self._most = self._limit = MOST_SPANS // copies
+        self._copies = copies
+        self._limit = MOST_SPANS // copies
+
+    @property
+    def seen(self) -> int:
+        """About how many spans there have been."""
+        return len(self.spans) * self.stride * self._copies
 
     def copy(self, leaders: Sequence[int]) -> None:
         """Each worker has spent its time as its leader has."""
@@ -119,4 +126,4 @@ class Ledger:
     def _thin_out(self) -> None:
         self.stride *= 2
         self.spans = [s for s in self.spans if s[5] <= FIRST_ROUNDS or not s[5] % self.stride]
-        self._limit = max(self._most, 3 * len(self.spans) // 2)
+        self._limit = max(MOST_SPANS // self._copies, 3 * len(self.spans) // 2)

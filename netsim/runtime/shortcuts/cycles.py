@@ -13,6 +13,7 @@ from netsim.runtime.simulated.machine import Machine
 from netsim.runtime.simulated.recovery import Recovery
 from netsim.runtime.state import WorkerState
 
+FEWEST_SPANS = 20_000  # A shorter run is quick, and keeps the very bits of a trained run's clock.
 LONGEST = 256  # rounds in a cycle, or times the period that the algorithm has named
 WORTH_IT = 3  # rounds that must lie ahead with no change in sight
 EAGER = 8  # marks stay for up to so many rounds without a rest between them
@@ -57,24 +58,26 @@ class _Watch:
                 self._compare(self.mark, pacer)
             else:
                 self._left -= 1
-            if self.mark is None and self._left <= 0 and glances == machine.job.glances:
-                self._set_mark(pacer, machine.env.elapsed - time, pacer.steps - steps)
+            free = self.mark is None and self._left <= 0 and glances == machine.job.glances
+            if free and self._is_worth_it(pacer, machine.env.elapsed - time, pacer.steps - steps):
+                self.mark = Mark(machine, self._recovery, pacer)
+                self.mark.listen()
+                self._left = self._patience
         except Opaque:
             self._patience = max(self._patience, 2 * EAGER)
             self._give_up()
 
-    def _set_mark(self, pacer: WorkerState, seconds: float, steps: int) -> None:
-        machine, job = self._machine, self._machine.job
-        soon = machine.env.elapsed + WORTH_IT * seconds
-        steps_left = (
-            len(pacer.handed) if self._nested else (job.budget.steps or math.inf) - pacer.steps
-        )
-        steady = machine.network.rates.steady_until(machine.env.elapsed - seconds, soon)
-        change = min(machine.env.next_appointment, job.setup.seconds or math.inf, steady)
-        if pacer.alive and soon <= change and WORTH_IT * steps <= steps_left:
-            self.mark = Mark(machine, self._recovery, pacer)
-            self.mark.listen()
-            self._left = self._patience
+    def _is_worth_it(self, pacer: WorkerState, seconds: float, steps: int) -> bool:
+        """Judging by the latest round, which took so long."""
+        clock, job = self._machine.env, self._machine.job
+        budget, soon = job.budget, clock.elapsed + WORTH_IT * seconds
+        done = budget.share_of(pacer.steps, pacer.steps * budget.weight, clock.elapsed)
+        if not pacer.alive or not done or job.ledger.seen < FEWEST_SPANS * done:
+            return False
+        left = len(pacer.handed) if self._nested else (budget.steps or math.inf) - pacer.steps
+        if left < WORTH_IT * steps or soon > min(clock.next_appointment, budget.seconds or soon):
+            return False
+        return self._machine.network.rates.steady_until(clock.elapsed - seconds, soon) == soon
 
     def _compare(self, mark: Mark, pacer: WorkerState) -> None:
         job, steps = self._machine.job, pacer.steps - mark.steps[pacer.rank]

@@ -9,6 +9,7 @@ import numpy as np
 import netsim as ns
 from netsim import algorithms as a
 from netsim import playing
+from netsim.runtime.shortcuts import cycles
 from netsim.runtime.simulated.clock import Clock
 
 TASK = ns.tasks.transformer(layers=4, width=64, heads=4, context=16, vocab=101, batch_size=4)
@@ -129,7 +130,7 @@ def counting_events():
 
 def both_ways(**scene):
     """The run, the plain one, and the share of the plain one's events that were simulated."""
-    with counting_events() as quick:
+    with mock.patch.object(cycles, "FEWEST_SPANS", 0), counting_events() as quick:
         run = ns.simulate(**scene)
     with mock.patch.object(playing, "SHORTCUTS", False), counting_events() as slow:
         plain = ns.simulate(**scene)
