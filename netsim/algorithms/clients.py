@@ -2,7 +2,9 @@
 
 import math
 import random
+from bisect import bisect_left, insort
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from itertools import filterfalse
 from typing import NamedTuple
 
 import torch
@@ -38,6 +40,8 @@ class Clients:
         self._total = worker.budget * worker.size if worker.budget else None
         self._given = round(worker.spent * (self._total or 0))  # not 0 after a server's restart
         self._asked: Asked = {}
+        self._peers: tuple[int, ...] = ()
+        self._idle: list[int] = []  # those of them that are not busy, in order
         self._dropped = 0  # steps, since the latest reply that came in time
 
     def budget_remains(self) -> bool:
@@ -50,8 +54,12 @@ class Clients:
     def ask(self, count: int, collect: Callable[[Reply], None]) -> Asked:
         """Starts up to `count` clients. `collect` gets each reply."""
         worker, left = self._worker, math.inf if self._total is None else self._total - self._given
-        idle = [rank for rank in worker.peers if rank not in self.busy]
-        ranks = self._random.sample(idle, int(min(count, len(idle), left)))
+        if (peers := worker.peers) is not self._peers:
+            self._peers = peers
+            self._idle = list(filterfalse(self.busy.__contains__, peers))
+        ranks = self._random.sample(self._idle, int(min(count, len(self._idle), left)))
+        for rank in ranks:
+            del self._idle[bisect_left(self._idle, rank)]
         steps = int(min(len(ranks) * self._every, left))
         if self._total is None:
             span = (worker.spent,) * 2
@@ -92,13 +100,20 @@ class Clients:
         try:
             payload, buffers, samples = await worker.recv(rank, tag="reply")
         except PeerLost:
-            self._given -= self.busy.pop(rank)
+            self._given -= self._release(rank)
             return
-        if self.busy.pop(rank):
+        if self._release(rank):
             self._dropped = 0
             collect(Reply(rank, self._channel.unpack(payload, model.params), buffers, samples))
         else:
             model.reject(rank)
+
+    def _release(self, rank: int) -> int:
+        """It is busy no longer. Gives the steps that it was owed for."""
+        place = bisect_left(self._peers, rank)
+        if self._peers[place : place + 1] == (rank,):
+            insort(self._idle, rank)
+        return self.busy.pop(rank)
 
 
 async def be_client(worker: Worker, channel: Channel, forget: bool) -> None:

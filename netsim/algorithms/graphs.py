@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from netsim import checks
+from netsim.runtime.memo import by_identity
 from netsim.runtime.worker import Worker
 
 NAMES = ("exponential", "ring", "random", "complete")
@@ -38,13 +39,12 @@ Graph = Annotated[Any, _parsed]
 
 
 def neighbours(
-    worker: Worker, graph: object, *, directed: bool = False
+    worker: Worker, shape: str | Edges, *, directed: bool = False
 ) -> Callable[[int, Ranks], Place]:
     """This worker's place in the graph, given a round's number and the ranks that take part.
 
     Given edges run both ways unless `directed`.
     """
-    shape = _parsed(graph, "graph")
     if not isinstance(shape, str):
         _check_connected(shape, worker.size, directed)
 
@@ -84,20 +84,21 @@ def _partners(seed: int, size: int) -> list[int]:
     return partners
 
 
-@lru_cache(maxsize=16)
+@by_identity
 def _adjacency(edges: Edges, ranks: Ranks, directed: bool) -> tuple[Links, Links]:
     """Each rank's targets and sources. A path through ranks that are away becomes an edge."""
     links, present = _links(edges, directed), set(ranks)
     targets: Links = {}
     sources: Links = {rank: [] for rank in ranks}
     for rank in ranks:
-        targets[rank] = sorted(_reached(links, rank, stops=present) & present - {rank})
+        targets[rank] = sorted(_reached(links, rank, stops=present) & present)
+        targets[rank].remove(rank)
         for target in targets[rank]:
             sources[target].append(rank)
     return targets, sources
 
 
-@lru_cache(maxsize=4)
+@by_identity
 def _check_connected(edges: Edges, size: int, directed: bool) -> None:
     for a, b in edges:
         if max(a, b) >= size:

@@ -1,5 +1,7 @@
 """Workers push gradients to a server, and pull its weights."""
 
+import math
+from collections import Counter
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Literal
@@ -95,6 +97,8 @@ class _Server:
         self.strength = strength
         self.version = 0
         self.clocks = dict.fromkeys(ranks, 0)
+        self.at_clock = Counter(self.clocks.values())  # how many workers are at each
+        self.limit = 0.0  # the latest clock at which a worker was allowed to pull
         self.pulled = dict.fromkeys(ranks, (0, self._backup()))
         self.waiting: dict[int, None] = {}
         self.mean_squares: dict[int, torch.Tensor] = {}
@@ -104,19 +108,17 @@ class _Server:
             self.worker.spawn(self._attend(rank), linger=True)
         while True:
             rank, _ = await self.worker.recv_any(tag="join")
-            self.clocks[rank] = min(self.clocks.values(), default=0)
-            self.waiting[rank] = None
-            self._answer()
+            self._set_clock(rank, min(self.at_clock, default=0))
+            self._answer(rank)
             self.worker.spawn(self._attend(rank), linger=True)
 
     async def _attend(self, rank: int) -> None:
         with suppress(PeerLost):
             while (push := await self.worker.recv(rank, tag="push")) is not None:
                 self._apply(rank, *push)
-                self.clocks[rank] += 1
-                self.waiting[rank] = None
-                self._answer()
-        del self.clocks[rank]
+                self._set_clock(rank, self.clocks[rank] + 1)
+                self._answer(rank)
+        self._set_clock(rank, None)
         self.waiting.pop(rank, None)
         self._answer()
 
@@ -141,12 +143,23 @@ class _Server:
         self.mean_squares[rank] = SQUARES_DECAY * before + (1 - SQUARES_DECAY) * grads * grads
         return self.strength / (self.mean_squares[rank] + SQUARES_FLOOR).sqrt()
 
-    def _answer(self) -> None:
-        ready = list(self.waiting)
-        if self.max_lead is not None and ready:
-            limit = min(self.clocks.values()) + self.max_lead
-            ready = [rank for rank in ready if self.clocks[rank] <= limit]
-        for rank in ready:
+    def _set_clock(self, rank: int, clock: int | None) -> None:
+        if (before := self.clocks.pop(rank, None)) is not None:
+            self.at_clock[before] -= 1
+            if not self.at_clock[before]:
+                del self.at_clock[before]
+        if clock is not None:
+            self.clocks[rank] = clock
+            self.at_clock[clock] += 1
+
+    def _answer(self, *asking: int) -> None:
+        """Those who were waiting already can go on only if the slowest has moved."""
+        self.waiting |= dict.fromkeys(asking)
+        before, self.limit = self.limit, math.inf
+        if self.max_lead is not None:
+            self.limit = min(self.at_clock, default=0) + self.max_lead
+        ranks = self.waiting if self.limit > before else asking
+        for rank in [rank for rank in ranks if self.clocks[rank] <= self.limit]:
             del self.waiting[rank]
             self.pulled[rank] = self.version, self._backup()
             _send_model(self.worker, self.model, rank)

@@ -68,8 +68,17 @@ class Route(NamedTuple, Generic[Value]):
 
 def one_route(hops: Sequence[Hop], remote: bool) -> Route[float]:
     """The route over these hops."""
-    columns = list(zip(*hops, strict=True))
-    return _route([*map(sum, columns[:_SUMMED]), *map(min, columns[_SUMMED:])], remote, min)
+    latency = variance = loss = 0.0
+    window = segment = per_stream = flow_cap = math.inf
+    for hop in hops:
+        latency += hop.latency
+        variance += hop.variance
+        loss += hop.loss
+        window = hop.window if hop.window < window else window
+        segment = hop.segment if hop.segment < segment else segment
+        per_stream = hop.per_stream if hop.per_stream < per_stream else per_stream
+        flow_cap = hop.flow_cap if hop.flow_cap < flow_cap else flow_cap
+    return _route((latency, variance, loss, window, segment, per_stream, flow_cap), remote, min)
 
 
 def many_routes(hops: Floats, used: Ints, starts: Ints, remote: NDArray[np.bool_]) -> Route[Floats]:

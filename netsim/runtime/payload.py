@@ -9,6 +9,7 @@ import torch
 from netsim.training.shapes import ShapeTensor
 
 NUMBER_BYTES = 8
+_SEQUENCES = tuple, list
 
 
 def size_of(payload: Any) -> int:
@@ -17,10 +18,10 @@ def size_of(payload: Any) -> int:
         return payload.size_in_bytes
     if payload is None:
         return 0
+    if isinstance(payload, _SEQUENCES):
+        return sum(map(size_of, payload))
     if isinstance(payload, torch.Tensor):
         return payload.nbytes
-    if isinstance(payload, tuple | list):
-        return sum(map(size_of, payload))
     if isinstance(payload, dict):
         return sum(map(size_of, payload.values()))
     if isinstance(payload, numbers.Number):
@@ -42,11 +43,11 @@ def mapped(payload: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """The payload with `change` applied to each tensor that has values."""
     if type(payload) is ShapeTensor or payload is None:
         return payload
-    if isinstance(payload, torch.Tensor):
-        return change(payload)
-    if isinstance(payload, tuple | list):
+    if isinstance(payload, _SEQUENCES):
         items = [mapped(item, change) for item in payload]
         return getattr(payload, "_make", type(payload))(items)
+    if isinstance(payload, torch.Tensor):
+        return change(payload)
     if isinstance(payload, dict):
         return {key: mapped(item, change) for key, item in payload.items()}
     return payload

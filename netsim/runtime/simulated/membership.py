@@ -1,5 +1,6 @@
 """Who takes part in which round."""
 
+from bisect import bisect_left, insort
 from collections.abc import Iterable
 
 Ranks = tuple[int, ...]
@@ -12,6 +13,7 @@ class Membership:
         self.since = dict.fromkeys(ranks, 0)  # each member's first round
         self.frontier = 0  # the latest round that anyone has begun
         self._latest_entry = 0
+        self._in_order = sorted(self.since)
         self._listed: dict[int, Ranks] = {}
         self._rosters: dict[int, Ranks] = {}
 
@@ -23,7 +25,10 @@ class Membership:
         """The members of a round, in order."""
         number = min(number, self._latest_entry)
         if number not in self._listed:
-            self._listed[number] = tuple(sorted(r for r, s in self.since.items() if s <= number))
+            ranks = self._in_order
+            if number < self._latest_entry:
+                ranks = [rank for rank in ranks if self.since[rank] <= number]
+            self._listed[number] = tuple(ranks)
         return self._listed[number]
 
     def roster(self, number: int) -> Ranks:
@@ -36,11 +41,15 @@ class Membership:
         self._rosters = {n: ranks for n, ranks in self._rosters.items() if n >= before}
 
     def add(self, ranks: Iterable[int], number: int = 0) -> None:
-        self.since |= dict.fromkeys(ranks, number)
+        for rank in ranks:
+            if rank not in self.since:
+                insort(self._in_order, rank)
+            self.since[rank] = number
         self._latest_entry = max(self._latest_entry, number)
         self._listed.clear()
 
     def remove(self, ranks: Iterable[int]) -> None:
         for rank in ranks:
-            self.since.pop(rank, None)
+            if self.since.pop(rank, None) is not None:
+                del self._in_order[bisect_left(self._in_order, rank)]
         self._listed.clear()

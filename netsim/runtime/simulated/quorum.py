@@ -5,6 +5,7 @@ Replicas are named by their first GPU, and rounds by the step at which they end.
 """
 
 import math
+from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -20,11 +21,24 @@ from netsim.runtime.state import WorkerState
 class _Round:
     admission: int  # the members' count of `admit` calls
     reached: bool = False
+    latest_of: set[WorkerState] = field(default_factory=set)  # the GPUs that have begun none since
+    members: Ranks = ()
+    replicas: set[int] = field(default_factory=set)  # of those members
     ready: set[int] = field(default_factory=set)
     stopped: set[int] = field(default_factory=set)  # those, and the others that step no further
     began: dict[int, float] = field(default_factory=dict)  # each one's latest step
     expected: dict[int, float] = field(default_factory=dict)  # when each should be ready
+    times: list[float] = field(default_factory=list)  # the same for all its replicas, in order
     earliest: float = -math.inf  # the quorum is not expected before this
+
+    def expect(self, replica: int, time: float) -> None:
+        if replica in self.replicas:
+            del self.times[bisect_left(self.times, self.expected.get(replica, math.inf))]
+            insort(self.times, time)
+        self.expected[replica] = time
+
+    def sort_times(self) -> None:
+        self.times = sorted(self.expected.get(replica, math.inf) for replica in self.replicas)
 
 
 class Quorum:
@@ -41,8 +55,9 @@ class Quorum:
         self._exchange = exchange
         self._members = members
         self._rounds: dict[int, _Round] = {}
-        self._where: dict[WorkerState, int] = {}  # each GPU's latest round
+        self._where: dict[int, _Round] = {}  # each GPU's latest round
         self._paces: dict[int, float] = {}  # each replica's quickest step
+        self._quickest = math.inf  # of those
 
     def watch(self, faults: Injector) -> None:
         self._faults = faults
@@ -58,16 +73,18 @@ class Quorum:
         replica = job.replica(state.rank)[0]
         if not (self._paces or job.division.replicas):  # a nested step must be timed first
             self._paces = {rank: pace.step for rank, pace in enumerate(job.paces)}
+            self._quickest = min(self._paces.values())
         self._time_step(round_, replica)
         if round_.reached:
             return False
         if not round_.expected:
             round_.expected = {r: now + state.claimed * pace for r, pace in self._paces.items()}
+            round_.sort_times()
         if (pace := self._paces.get(replica)) is not None:
-            round_.expected[replica] = now + state.claimed * pace
+            needed = job.needed(len(self._replicas(round_)))
+            round_.expect(replica, now + state.claimed * pace)
             if now + pace > round_.earliest:
-                times = sorted(round_.expected.get(r, math.inf) for r in self._replicas(round_))
-                round_.earliest = times[job.needed(len(times)) - 1] + min(self._paces.values())
+                round_.earliest = round_.times[needed - 1] + self._quickest
             if now + pace > round_.earliest:
                 return False
         round_.began[replica] = now
@@ -78,17 +95,17 @@ class Quorum:
         round_, replica = self._round(state), self._job.replica(state.rank)[0]
         if state.rank == replica:
             self._time_step(round_, replica)
-            round_.stopped.add(replica)
-            if not state.claimed:
-                round_.ready.add(replica)
+            if replica in self._replicas(round_):
+                round_.stopped.add(replica)
+                if not state.claimed:
+                    round_.ready.add(replica)
             self._check()
 
     def _check(self) -> None:
         for round_ in self._rounds.values():
-            silent, replicas = self._silent(round_), self._replicas(round_)
-            answering = replicas - silent
-            enough = len(round_.ready & answering) >= self._job.needed(len(replicas))
-            round_.reached |= enough or answering <= round_.stopped
+            silent, count = self._silent(round_), len(self._replicas(round_))
+            enough = len(round_.ready) - len(silent & round_.ready) >= self._job.needed(count)
+            round_.reached |= enough or len(round_.stopped) + len(silent - round_.stopped) == count
             if self._goes_without_some(round_):  # it takes a barrier's time to find out who answers
                 wait = self._exchange.idle_seconds("barrier", self._members(round_.admission), 0)
                 self._env.timeout(wait).callbacks.append(lambda _: self._give_up())
@@ -107,20 +124,31 @@ class Quorum:
         return self._replicas(round_).intersection(self._job.replica(gpu)[0] for gpu in gpus)
 
     def _replicas(self, round_: _Round) -> set[int]:
-        return {self._job.replica(gpu)[0] for gpu in self._members(round_.admission)}
+        if (members := self._members(round_.admission)) is not round_.members:
+            round_.members = members
+            round_.replicas = {self._job.replica(gpu)[0] for gpu in members}
+            round_.ready &= round_.replicas
+            round_.stopped &= round_.replicas
+            round_.sort_times()
+        return round_.replicas
 
     def _time_step(self, round_: _Round, replica: int) -> None:
         if (began := round_.began.pop(replica, None)) is not None:
             self._paces[replica] = min(self._env.now - began, self._paces.get(replica, math.inf))
+            self._quickest = min(self._quickest, self._paces[replica])
 
     def _round(self, state: WorkerState) -> _Round:
         """A round is forgotten once all who are left have begun a later one."""
         end = state.steps + state.claimed
-        if self._where.get(state) != end:
-            self._where[state] = end
-            self._where = {each: at for each, at in self._where.items() if each.alive}
-            oldest = min(self._where.values())
-            self._rounds = {at: each for at, each in self._rounds.items() if at >= oldest}
         if end not in self._rounds:
             self._rounds[end] = _Round(state.round)
-        return self._rounds[end]
+        round_ = self._rounds[end]
+        if state not in round_.latest_of:
+            self._where.get(state.rank, round_).latest_of.discard(state)
+            self._where[state.rank] = round_
+            round_.latest_of.add(state)
+            for at in sorted(self._rounds):
+                if any(each.alive for each in self._rounds[at].latest_of):
+                    break
+                del self._rounds[at]
+        return round_
