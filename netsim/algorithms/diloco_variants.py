@@ -19,7 +19,10 @@ from netsim.compression.channel import Channel
 from netsim.compression.choices import ForChanges, ForMessages
 from netsim.compression.runs import put, take
 from netsim.runtime.algorithm import Count, Fraction, NonNegative, Positive, algorithm
+from netsim.runtime.memo import by_identity
 from netsim.runtime.worker import PeerLost, Worker
+
+Ranks = tuple[int, ...]
 
 
 @one_outer_optimizer
@@ -199,7 +202,7 @@ async def hierarchical_diloco(
         compress: For what crosses between sites; see `netsim.compression`.
         aggregate: Of the sites: "mean", or against cheaters "trimmed", "median" or "clipped".
     """
-    site = next(site for site in worker.sites if worker.rank in site)
+    site = _site_of(worker.sites)[worker.rank]
     outer = make_outer(worker, outer_optimizer, outer_lr, momentum)
     channel = Channel(worker, compress, aggregate)
     while worker.training:
@@ -215,18 +218,18 @@ async def hierarchical_diloco(
 
 
 async def _across_sites(
-    worker: Worker, channel: Channel, site: tuple[int, ...], delta: torch.Tensor
+    worker: Worker, channel: Channel, site: Ranks, delta: torch.Tensor
 ) -> torch.Tensor:
     """The mean of the sites' changes, by their numbers of workers. All get it, or all try again."""
     unsent = [errors.clone() for errors in channel.state]
     await worker.barrier()  # after which all know the same peers
     while True:
-        peers, mean = set(worker.peers), None
-        sites = [live for each in worker.sites if (live := sorted(peers.intersection(each)))]
-        own = next(live for live in sites if worker.rank in live)
+        peers, mean = worker.peers, None
+        sites, speakers = _live_sites(worker.sites, peers)
+        own = _site_of(sites)[worker.rank]
         if worker.rank == own[0]:
             weight = len(own) * len(sites) / len(peers)
-            mean = await channel.mean(weight * delta, group=[live[0] for live in sites])
+            mean = await channel.mean(weight * delta, group=speakers)
         with suppress(PeerLost):
             mean = await worker.broadcast(mean, root=own[0], group=site)
         await worker.barrier()
@@ -234,3 +237,16 @@ async def _across_sites(
             return mean
         for errors, before in zip(channel.state, unsent, strict=True):
             errors.copy_(before)
+
+
+@by_identity
+def _site_of(sites: tuple[Ranks, ...]) -> dict[int, Ranks]:
+    return {rank: site for site in sites for rank in site}
+
+
+@by_identity
+def _live_sites(sites: tuple[Ranks, ...], peers: Ranks) -> tuple[tuple[Ranks, ...], Ranks]:
+    """The peers of each site that has any, and the first of each."""
+    present = set(peers)
+    live = tuple(filter(None, (tuple(sorted(present.intersection(site))) for site in sites)))
+    return live, tuple(site[0] for site in live)

@@ -10,6 +10,7 @@ from netsim.compression.channel import Channel
 from netsim.compression.choices import ForGradients
 from netsim.parallel.buffers import weigh_buffers
 from netsim.runtime.algorithm import Count, algorithm
+from netsim.runtime.memo import by_identity
 from netsim.runtime.worker import Worker
 
 
@@ -45,30 +46,43 @@ async def large_batch(
     while worker.training:
         await worker.admit(optimizer=True)
         total, count = torch.zeros_like(worker.params), 0
-        reports = await worker.all_gather(_Report(count, pace, worker.spent))
-        spent, target = max(report.spent for report in reports.values()), batches
+        reports = await worker.all_gather(_Report(count, pace, worker.spent), shared=True)
+        spent, target = _total(reports).spent, batches
         if worker.budget is not None:
             target = max(1, min(batches, round((1 - spent) * worker.budget * worker.size)))
-        while (missing := target - sum(report.batches for report in reports.values())) > 0:
-            for _ in range(_quota(worker.rank, reports, missing)):
+        while (missing := target - _total(reports).batches) > 0:
+            for _ in range(_quotas(reports, missing).get(worker.rank, 0)):
                 start = worker.now
                 total += await worker.gradient()
                 count, pace = count + 1, worker.now - start
-            reports = await worker.all_gather(_Report(count, pace, spent))
+            reports = await worker.all_gather(_Report(count, pace, spent), shared=True)
         await weigh_buffers(worker, count)
         mean = await channel.mean(total * (len(reports) / target), key=spent)
-        left = reports.keys() & worker.peers  # one that is lost in the sync takes its batches along
-        if counted := sum(reports[rank].batches for rank in left):
+        left = _among(reports, worker.peers)  # one that is lost in the sync takes its batches along
+        if counted := _total(left).batches:
             await worker.step(
                 mean * (len(left) * target / (len(reports) * counted)), progress=spent
             )
         worker.record(batches=count)
 
 
-def _quota(rank: int, reports: dict[int, _Report], missing: int) -> int:
-    """How many of the next `missing` batches to be finished are this rank's."""
+@by_identity
+def _total(reports: dict[int, _Report]) -> _Report:
+    """All their batches, and the most that any has seen spent."""
+    spent = max((report.spent for report in reports.values()), default=0.0)
+    return _Report(sum(report.batches for report in reports.values()), 0.0, spent)
+
+
+@by_identity
+def _among(reports: dict[int, _Report], ranks: tuple[int, ...]) -> dict[int, _Report]:
+    return {rank: reports[rank] for rank in ranks if rank in reports}
+
+
+@by_identity
+def _quotas(reports: dict[int, _Report], missing: int) -> dict[int, int]:
+    """How many of the next `missing` batches to be finished are each rank's."""
     if not all(report.pace for report in reports.values()):  # one each, to learn the paces
-        return int(rank in sorted(reports, key=lambda each: reports[each].pace)[:missing])
+        return dict.fromkeys(sorted(reports, key=lambda each: reports[each].pace)[:missing], 1)
     seconds = missing / sum(1 / report.pace for report in reports.values())
     quotas = {each: int(seconds / report.pace) for each, report in reports.items()}
     ends = [((quotas[each] + 1) * report.pace, each) for each, report in reports.items()]
@@ -77,4 +91,4 @@ def _quota(rank: int, reports: dict[int, _Report], missing: int) -> int:
         end, each = ends[0]
         quotas[each] += 1
         heapq.heapreplace(ends, (end + reports[each].pace, each))
-    return quotas[rank]
+    return quotas

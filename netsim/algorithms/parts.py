@@ -2,6 +2,9 @@
 
 import math
 import random
+from bisect import bisect_left
+from functools import lru_cache
+from itertools import accumulate
 from typing import Literal
 
 import torch
@@ -34,22 +37,28 @@ async def subspaces(
         redraw: Deal again in each round.
         compress: For each part's change: "fp16", "bf16", "int8", "int4" or your own.
     """
-    channel, members = Channel(worker, compress), tuple(range(worker.size))
-    places = _deal(worker, by, 0, members)
+    channel, size = Channel(worker, compress), worker.size
+    order, ends = _deal(worker, by, 0, size)
+
+    def places(rank: int) -> torch.Tensor:
+        turn = bisect_left(members, rank)
+        return order[ends[turn] : ends[turn + 1]]
+
     while worker.training:
-        roster = await worker.admit()
-        if roster != members or (redraw and worker.steps):
-            members = roster
-            places = _deal(worker, by, worker.steps if redraw else 0, members)
-        anchor, own = worker.params.clone(), places[worker.rank]
+        members = await worker.admit()
+        if len(members) != size or (redraw and worker.steps):
+            size = len(members)
+            order, ends = _deal(worker, by, worker.steps if redraw else 0, size)
+        anchor, own = worker.params.clone(), places(worker.rank)
         for _ in range(every):
             if not await worker.train(1):
                 break
             worker.params[:] = anchor.index_copy(0, own, worker.params[own])
         await average_buffers(worker)
-        changes = await worker.all_gather(await channel.pack(worker.params[own] - anchor[own]))
-        for rank, payload in changes.items():
-            anchor[places[rank]] += channel.unpack(payload, anchor[places[rank]])
+        change = await channel.pack(worker.params[own] - anchor[own])
+        changes = await worker.all_gather(change, shared=True)
+        for rank, payload in () if anchor.is_meta else changes.items():  # shapes add up to nothing
+            anchor[places(rank)] += channel.unpack(payload, anchor[places(rank)])
         worker.params[:] = anchor
 
 
@@ -75,9 +84,11 @@ async def sparse_averaging(
         worker.params[places] = await channel.mix(worker.params[places])
 
 
-def _deal(worker: Worker, by: str, draw: int, ranks: tuple[int, ...]) -> dict[int, torch.Tensor]:
-    """Each rank's indices into the flat weights. Units go round the ranks in a random order."""
-    size = len(ranks)
+def _deal(worker: Worker, by: str, draw: int, size: int) -> tuple[torch.Tensor, tuple[int, ...]]:
+    """The flat weights' indices by owner, and where each one's begin.
+
+    Units go round the `size` owners in a random order.
+    """
     views = {"": worker.params} if by == "random" else worker.views()
     modules = {name: name.rpartition(".")[0] or name for name in views}
     rows = {
@@ -95,12 +106,21 @@ def _deal(worker: Worker, by: str, draw: int, ranks: tuple[int, ...]) -> dict[in
             f"by={by!r} cuts this model into {dealt} parts, too few for {size} workers; "
             "use fewer workers or a finer cut"
         )
-    owners, counts = [], [0] * size
+    owners, hands = [], []
     for name, view in views.items():
         kind = module, count = modules[name], rows[name]
         width = math.prod(view.shape) // max(1, count)
         turns = worker.random((count,), "deal", draw, module).argsort(stable=True)
         owners.append(((turns + first[kind]) % size)[:, None].expand(count, width).reshape(-1))
-        for rank in range(size):
-            counts[rank] += width * len(range((rank - first[kind]) % size, count, size))
-    return dict(zip(ranks, torch.cat(owners).argsort(stable=True).split(counts), strict=True))
+        hands.append((first[kind], count, width))
+    return torch.cat(owners).argsort(stable=True), _ends(tuple(hands), size)
+
+
+@lru_cache(maxsize=4)
+def _ends(hands: tuple[tuple[int, int, int], ...], size: int) -> tuple[int, ...]:
+    """Each of `hands` has who gets its first unit, its units, and the weights in one."""
+    counts = (
+        sum(width * len(range((turn - first) % size, count, size)) for first, count, width in hands)
+        for turn in range(size)
+    )
+    return 0, *accumulate(counts)

@@ -46,8 +46,7 @@ async def swarm(
         await peer.admit()
         await peer.begin()
         while waiting := await peer.compare_notes():  # again, if a first-stage peer is lost
-            routes = peer.routes(waiting)
-            mine = [number for number in waiting if routes[number][0] == worker.rank]
-            for trip in [worker.spawn(peer.carry(number, routes[number])) for number in mine]:
+            routes = peer.routes(waiting).items()
+            for trip in [worker.spawn(peer.carry(number, route)) for number, route in routes]:
                 await trip
         await peer.step()

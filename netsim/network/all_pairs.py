@@ -31,16 +31,18 @@ def all_pairs(
     return edges, out[edges.sources] + into[edges.targets]
 
 
-def all_pairs_of(group: RankGroup, matrix: Floats, *, hosts: bool = False) -> tuple[Edges, Floats]:
-    """The same for a matrix by sender and receiver, whose diagonal counts for nothing."""
+def all_pairs_of(group: RankGroup, sizes: Floats, *, hosts: bool = False) -> tuple[Edges, Floats]:
+    """The same for each position's input, which it cuts equally, or by sender and receiver."""
+    if sizes.ndim == 1:
+        return all_pairs(group, sizes / group.size, hosts=hosts)
     if not is_listed(group):
         others = np.roll(group.everyone, 1)
         own = np.eye(group.size, dtype=bool)
-        if ((matrix == (sent := matrix[group.everyone, others])[:, None]) | own).all():
+        if ((sizes == (sent := sizes[group.everyone, others])[:, None]) | own).all():
             return all_pairs(group, sent, hosts=hosts)
-        if ((matrix == (received := matrix[others, group.everyone])) | own).all():
+        if ((sizes == (received := sizes[others, group.everyone])) | own).all():
             return all_pairs(group, 0.0, received, hosts=hosts)
-    return group.pairs, matrix[group.pairs.sources, group.pairs.targets]
+    return group.pairs, sizes[group.pairs.sources, group.pairs.targets]
 
 
 def is_listed(group: RankGroup) -> bool:

@@ -30,13 +30,14 @@ def checked_schedule(kind: str, schedule: str | None) -> tuple[str, str | None]:
 
 
 def checked_sizes(kind: str, count: int, nbytes: ArrayLike) -> float | NDArray[np.float64]:
-    """One size, or one for each rank of an all-gather, or for each pair of an all-to-all."""
+    """One size; for an all-gather or an all-to-all one for each rank; or the latter's matrix."""
     sizes = np.asarray(nbytes, dtype=float)
     if sizes.ndim == 0:
         return checks.number(float(sizes), "nbytes", zero=True)
-    shape = {"all_gather": (count,), "all_to_all": (count, count)}.get(kind)
-    if sizes.shape != shape:
-        also = f", or of shape {shape}" if shape else ""
+    dimensions = {"all_gather": [1], "all_to_all": [2, 1]}.get(kind, [])
+    shapes = [each * (count,) for each in dimensions]
+    if sizes.shape not in shapes:
+        also = f", or of shape {' or '.join(map(str, shapes))}" if shapes else ""
         raise ValueError(f"nbytes for {kind} must be one number{also}, not of shape {sizes.shape}")
     if not (np.isfinite(sizes).all() and sizes.min() >= 0):
         raise ValueError("every size in nbytes must be finite and 0 or more")

@@ -100,7 +100,9 @@ def _volumes(call: CollectiveCall, count: int) -> tuple[Floats, Floats]:
             return sizes.sum(1) - sizes.diagonal(), sizes.sum(0) - sizes.diagonal()
         case "all_to_all" | "reduce_scatter":
             for_others = sizes * (count - 1) / count
-            return for_others, for_others
+            if call.sizes is None:
+                return for_others, for_others
+            return for_others, (sizes.sum() - sizes) / count
         case "broadcast":
             return sizes, sizes
         case "barrier":

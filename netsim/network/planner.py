@@ -23,7 +23,7 @@ from netsim.network.untuned import UntunedHosts
 from netsim.network.wiring import Wiring
 
 _REMEMBERED = 100_000  # about the ranks in all remembered plans; past it, they are forgotten
-_PLANS_A_RANK = 16  # or so many for each rank, on a large cluster
+_PLANS_A_RANK = 32  # or so many for each rank, on a large cluster
 _MOST_CONNECTIONS = 8192
 
 Replica = Callable[[int], Collection[int]] | None  # gives the ranks of a rank's nested replica

@@ -60,8 +60,8 @@ def collective_time(
     Args:
         cluster: The network.
         kind: "all_reduce", "reduce_scatter", "all_gather", "broadcast", "all_to_all" or "barrier".
-        nbytes: Each rank's input, such as "1 GB". All-gather also takes one number for each rank,
-            and all-to-all a matrix by sender and receiver. A barrier needs none.
+        nbytes: Each rank's input, such as "1 GB". All-gather and all-to-all also take one number
+            for each rank, and all-to-all a matrix by sender and receiver. A barrier needs none.
         schedule: "ring", "tree", "halving-doubling", "hierarchical" or "butterfly". By default the
             cluster's, or else the transport's choice.
         ranks: Those that take part, in ring order. By default all GPUs.

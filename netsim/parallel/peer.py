@@ -10,6 +10,15 @@ import torch
 from netsim.compression.choices import Choice
 from netsim.parallel.buffers import weigh_buffers
 from netsim.parallel.stage import Place, Stage, microbatch_seconds
+from netsim.parallel.teams import (
+    Teams,
+    among,
+    even_teams,
+    read_notes,
+    routes_by_start,
+    share_out,
+    stage_of,
+)
 from netsim.parallel.updates import summed
 from netsim.runtime.errors import PeerLost
 from netsim.runtime.gpu import Gpu
@@ -21,7 +30,6 @@ from netsim.training.stages import cut_model, micro_chain
 
 SMOOTHING = 0.5  # the weight of the latest step in a peer's estimate of its link
 
-Teams = list[tuple[int, ...]]  # the ranks at each stage
 Caller = tuple[int, tuple[int, ...]]  # the rank that waits for an answer, and under which tag
 
 
@@ -51,7 +59,7 @@ class Peer:
             )
         arguments = gpu.workload, gpu.task, stages, 1, microbatches
         self._cut = cut = gpu.once("cut", partial(cut_model, *arguments))
-        self._teams = gpu.once("teams", lambda: _teams(gpu.step_seconds(), stages))
+        self._teams = gpu.once("teams", lambda: even_teams(gpu.step_seconds(), stages))
         self._worker = worker
         self.microbatches = range(microbatches * cut.workload.accumulate)
         self._recompute = recompute or resend
@@ -61,8 +69,9 @@ class Peer:
             1 if resend else math.ceil(len(self.microbatches) / len(team)) for team in self._teams
         ]
         self._seconds = [microbatch_seconds(gpu, cut, s, self._recompute) for s in range(stages)]
-        self._take(next(s for s, team in enumerate(self._teams) if worker.rank in team))
+        self._take(stage_of(self._teams)[worker.rank])
         self._costs: dict[int, float] = {}  # each live peer's seconds for a micro-batch
+        self._heard: tuple[int, ...] = ()  # those peers
         self._live = self._teams
         self._link: float | None = None  # seconds to send one message
         self._gaps: list[float] = []
@@ -96,17 +105,17 @@ class Peer:
         Raises:
             PeerLost: A stage has lost its last peer, and with it its weights.
         """
-        worker = self._worker
-        notes = await worker.all_to_all(dict.fromkeys(worker.peers, self._note()))
-        self._costs = {rank: note[0] for rank, note in notes.items()}
+        notes = await self._gpu.tell_everyone(self._note())
+        self._costs, self._heard, waiting = read_notes(notes, len(self.microbatches))
         self._live = self._serving(notes)
-        done = {number for note in notes.values() for number in note[1]}
-        return [number for number in self.microbatches if number not in done]
+        return waiting
 
     def routes(self, numbers: Sequence[int]) -> dict[int, list[int]]:
-        """A peer at each stage for each micro-batch: the one that would finish it first."""
-        shares = [_share_out(len(numbers), team, self._costs) for team in self._live]
-        return {number: [ranks[i] for ranks in shares] for i, number in enumerate(numbers)}
+        """Of these micro-batches, those that start here, with the peer for each stage.
+
+        That is the one which would finish it first.
+        """
+        return routes_by_start(numbers, self._live, self._costs).get(self._worker.rank, {})
 
     async def carry(self, number: int, route: Sequence[int]) -> None:
         """Takes a micro-batch from the first stage to the last and back."""
@@ -126,7 +135,7 @@ class Peer:
         total = await summed(worker, torch.cat([own, own.new_full((1,), self._count)]), live)
         grads = total[:-1] / total[-1:].clamp(min=1)
         await stage.tie(grads, self._live, self._copies())
-        await stage.update(grads, sorted(self._costs), self._copies())
+        await stage.update(grads, self._heard, self._copies())
         stage.end()
 
     def _take(self, number: int) -> None:
@@ -145,7 +154,7 @@ class Peer:
 
     def _serving(self, notes: Mapping[int, Any]) -> Teams:
         """Those who take micro-batches until the next notes."""
-        live = [tuple(rank for rank in team if rank in notes) for team in self._teams]
+        live = among(self._teams, notes)
         for present, team in zip(live, self._teams, strict=True):
             if not present:
                 raise self._restart_with(team)
@@ -157,7 +166,7 @@ class Peer:
 
     def _copies(self) -> int:
         """The stage's peers that have stayed in this step so far."""
-        return len(set(self._live[self._number]).intersection(self._worker.peers))
+        return len(among(self._live, self._worker.peers)[self._number])
 
     async def _listen(self) -> None:
         worker = self._worker
@@ -196,7 +205,7 @@ class Peer:
 
     async def _ask(self, number: int, route: Sequence[int], payload: list[Any]) -> Any:
         worker, to = self._worker, route[self._number + 1]
-        others = list(self._teams[self._number + 1])
+        others: Sequence[int] = self._teams[self._number + 1]
         while True:
             self._calls += 1
             tag = worker.steps, self._calls
@@ -213,7 +222,7 @@ class Peer:
                 others = [rank for rank in others if rank != to and rank in worker.peers]
                 if not others:
                     return None
-                to = _share_out(number + 1, others, self._costs)[number]
+                to = share_out(number + 1, others, self._costs)[number]
 
     def _send(self, payload: Any, to: int, tag: Any) -> None:
         """An empty message goes first, so the gap between their arrivals is free of latency."""
@@ -226,21 +235,3 @@ class Peer:
             self._gaps.append(worker.now - start)
 
         worker.spawn(time(worker.send(None, to), worker.send(payload, to, tag=tag)))
-
-
-def _teams(step_times: Sequence[float], stages: int) -> Teams:
-    """Equally many peers for each stage, and as far as that allows, equal speed."""
-    teams: list[list[int]] = [[] for _ in range(stages)]
-    for rank in sorted(range(len(step_times)), key=step_times.__getitem__):
-        min(teams, key=lambda team: (len(team), sum(1 / step_times[r] for r in team))).append(rank)
-    return [tuple(sorted(team)) for team in teams]
-
-
-def _share_out(count: int, ranks: Iterable[int], costs: Mapping[int, float]) -> list[int]:
-    slowest = max(costs.values(), default=0.0) or 1.0
-    turns = {rank: costs.get(rank) or slowest for rank in ranks}
-    ends, chosen = dict(turns), []
-    for _ in range(count):
-        chosen.append(min(ends, key=ends.__getitem__))
-        ends[chosen[-1]] += turns[chosen[-1]]
-    return chosen

@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from netsim.compression.choices import Choice
-from netsim.parallel.peer import Peer, Teams
+from netsim.parallel.peer import Peer
+from netsim.parallel.teams import Teams
 from netsim.runtime.errors import PeerLost
 from netsim.runtime.handles import Handle
 from netsim.runtime.worker import Worker

@@ -55,8 +55,10 @@ class Shard:
         self.units = range(len(sharding.units))
         self.batches = gpu.pace.accumulate
         self._mean_batches = self.batches / worker.batch_weight
-        self.group = tuple(range(worker.rank - member, worker.rank - member + members))
-        self.copies = tuple(range(member, worker.size, members))
+        group = range(worker.rank - member, worker.rank - member + members)
+        copies = range(member, worker.size, members)
+        self.group = gpu.once(group, partial(tuple, group))
+        self.copies = gpu.once(copies, partial(tuple, copies))
         if stage > 1 and self.batches != (first := gpu.batches_of(self.group[0])):
             raise ValueError(
                 f"fsdp's stage {stage} communicates in every pass, so accumulate must be the same "
@@ -100,7 +102,7 @@ class Shard:
         """Starts to collect a unit's weights from the group."""
         start, stop = self._ends[unit : unit + 2]
         own = self._worker.params[start:stop] if self._learner else self._shape_only(stop - start)
-        return self._worker.all_gather(own, group=self.group)
+        return self._worker.all_gather(own, group=self.group, shared=True)
 
     async def forward(self, unit: int, pieces: Mapping[int, torch.Tensor] | None) -> None:
         """The forward pass through a unit: with the gathered weights, or those that it has."""

@@ -12,6 +12,7 @@ from netsim.compression.choices import Choice
 from netsim.parallel.passes import output_shapes, passes_for
 from netsim.parallel.updates import check_sliceable, mean_loss, step_part, summed
 from netsim.runtime.gpu import Gpu
+from netsim.runtime.memo import by_identity
 from netsim.training.memory import staged
 from netsim.training.pace import stage_seconds
 from netsim.training.replica import Part, Tie
@@ -138,7 +139,7 @@ class Stage:
         """Adds up the gradients of tied weights among the `ranks` of the stages that use them."""
         for name, stages in self.cut.tied.items():
             if self.place.stage in stages:
-                where, group = self._worker.slices[name], [r for s in stages for r in ranks[s]]
+                where, group = self._worker.slices[name], _joined(ranks, stages)
                 grads[where] = await summed(self._worker, grads[where] / copies, group)
 
     async def sum_norms(self, grads: torch.Tensor) -> None:
@@ -220,3 +221,8 @@ def microbatch_seconds(gpu: Gpu, cut: Cut, stage: int, recompute: bool) -> float
     """What one micro-batch would take this GPU at a stage, forward and backward."""
     forward, backward = stage_seconds(cut, stage, gpu.device)
     return forward * (1 + (recompute or cut.workload.recompute)) + backward
+
+
+@by_identity
+def _joined(ranks: Sequence[Sequence[int]], stages: Sequence[int]) -> tuple[int, ...]:
+    return tuple(rank for stage in stages for rank in ranks[stage])

@@ -128,9 +128,13 @@ class Budget:
             self.book((count - wanted) * gpus)
         return [min(1.0, (before + i * members) / total) for i in range(count)]
 
+    def is_settled(self, end: int) -> bool:
+        """Whether the round with a quorum that ends at this step is."""
+        return end <= self._settled
+
     def settle(self, end: int, steps: int, untaken: int) -> None:
-        """Take back the worker-steps that a round of `steps` went without. All may say so."""
-        if end > self._settled and steps:
+        """Take back the worker-steps that a round of `steps` went without."""
+        if steps:
             self._settled = end
             self._untaken = untaken / steps
             self.book(-untaken)

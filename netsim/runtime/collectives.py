@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from netsim import checks
-from netsim.runtime.payload import copied
+from netsim.runtime.memo import by_identity
+from netsim.runtime.payload import copied, is_constant
 from netsim.training.shapes import ShapeTensor
+
+_QUICK_TO_HASH = 200  # ranks
 
 
 class Group:
@@ -45,6 +48,9 @@ class Scope:
     def group(self, order: tuple[int, ...] | None) -> Group:
         if order is None:
             return self.everyone
+        return self._group_of_long(order) if len(order) > _QUICK_TO_HASH else self._group(order)
+
+    def _group(self, order: tuple[int, ...]) -> Group:
         if order not in self._groups:
             ranks = [checks.whole(rank, "a rank in group", least=0) for rank in order]
             if len(set(ranks)) < len(ranks) or not self.everyone.set.issuperset(ranks):
@@ -53,6 +59,8 @@ class Scope:
             group = Group(ranks, self)
             self._groups[order] = self._groups.setdefault(group.ranks, group)
         return self._groups[order]
+
+    _group_of_long = by_identity(_group)
 
 
 @dataclass(slots=True)
@@ -69,6 +77,7 @@ class Call:
     schedule: str | None = None
     order: tuple[int, ...] | None = None  # of the ring, where the caller gave one
     pieces: int = 1  # the payload stands for so many equal collectives, one after another
+    shared: bool = False  # the payload is for every member, and all get one dict of the payloads
 
     def terms(self) -> tuple[Any, ...]:
         """What all members must agree on."""
@@ -93,6 +102,8 @@ def results(calls: dict[int, Call]) -> dict[int, Any]:
     """What each rank gets. `calls` is in rank order, so sums never depend on who came first."""
     first = next(iter(calls.values()))
     inputs = {rank: call.payload for rank, call in calls.items()}
+    if all(call.shared for call in calls.values()):
+        return dict.fromkeys(inputs, inputs)
     if first.kind == "all_to_all":
         return {to: {by: sent[to] for by, sent in inputs.items() if to in sent} for to in inputs}
     if first.kind == "reduce_scatter":
@@ -103,7 +114,7 @@ def results(calls: dict[int, Call]) -> dict[int, Any]:
         common = reduced(list(inputs.values()), first.op)
     elif first.kind == "all_gather":
         common = inputs
-        if all(type(each) is ShapeTensor for each in inputs.values()):
+        if all(map(is_constant, inputs.values())):
             return {rank: dict(inputs) for rank in inputs}
     elif first.root is not None:
         common = inputs[first.root]

@@ -60,9 +60,15 @@ class Communicator:
         """This worker's piece of the mean or sum, cut by `tensor_split` in rank order."""
         return self._call("reduce_scatter", tensor, group, op=_op(op, tensor))
 
-    def all_gather(self, payload: Any, *, group: Ranks = None) -> Handle[dict[int, Any]]:
-        """Every member's payload, by rank and in rank order."""
-        return self._call("all_gather", payload, group)
+    def all_gather(
+        self, payload: Any, *, group: Ranks = None, shared: bool = False
+    ) -> Handle[dict[int, Any]]:
+        """Every member's payload, by rank and in rank order.
+
+        If all pass `shared`, they may get the same dict, and must change nothing in it. That spares
+        a simulation of thousands a copy for each.
+        """
+        return self._call("all_gather", payload, group, shared=shared)
 
     def all_to_all(
         self, payloads: Mapping[int, Any], *, group: Ranks = None
@@ -147,6 +153,7 @@ class Communicator:
         op: str | None = None,
         root: int | None = None,
         schedule: str | None = None,
+        shared: bool = False,
     ) -> Handle[Any]:
         order = None if ranks is None else tuple(ranks)
         group = self._context.scope.group(order)
@@ -156,6 +163,7 @@ class Communicator:
                 raise ValueError(f"{kind} involves rank {rank}, so its group must include it")
         size = size_of(payload)
         call = Call(kind, self.rank, group, copied(payload), size, op, root, schedule, order)
+        call.shared = shared
         return self._context.collective(call)
 
     def _peer(self, rank: int, argument: str) -> int:

@@ -55,7 +55,8 @@ class Context:
 
     def sites(self) -> tuple[Ranks, ...]:
         sites = self.job.dependence.cluster["sites"] = self.job.setup.cluster.sites
-        return tuple(ranks for site in sites if (ranks := self.ranks_of(site)))
+        own = filter(None, map(self.ranks_of, sites))
+        return self.job.once(("sites", self.scope), lambda: tuple(own))
 
     def stream(self, gpus: int) -> tuple[int, int]:
         """Whose data this GPU trains on, and of how many, if so many GPUs share each batch."""

@@ -9,7 +9,7 @@ from netsim.device import Device
 from netsim.faults import Cheat
 from netsim.runtime.collectives import Call
 from netsim.runtime.handles import Handle
-from netsim.runtime.payload import size_of
+from netsim.runtime.payload import copied, size_of
 from netsim.runtime.shortcuts.twins import Axis
 from netsim.runtime.worker import Worker, context_of
 from netsim.training.layout import Layout
@@ -142,6 +142,14 @@ class Gpu:
         op = None if kind == "all_gather" else "sum"
         call = Call(kind, context.rank, members, payload, size_of(payload), op, order=order)
         call.pieces = count
+        return context.collective(call)
+
+    def tell_everyone(self, payload: object) -> Handle[dict[int, Any]]:
+        """An all-to-all with the same payload for each peer. Nobody may change what it gives."""
+        context = self._context
+        size = size_of(payload) * len(context.peers())
+        call = Call("all_to_all", context.rank, context.scope.everyone, copied(payload), size)
+        call.shared = True
         return context.collective(call)
 
     def on_one_node(self, ranks: Sequence[int]) -> bool:

@@ -34,6 +34,13 @@ def size_of(payload: Any) -> int:
     )
 
 
+def is_constant(payload: Any) -> bool:
+    """Whether it needs no copy, since nothing in it can change."""
+    if isinstance(payload, tuple):
+        return all(map(is_constant, payload))
+    return payload is None or isinstance(payload, ShapeTensor | int | float | str | bytes)
+
+
 def copied(payload: Any) -> Any:
     """A copy that later changes to the original can't reach."""
     return mapped(payload, lambda tensor: tensor.detach().clone())

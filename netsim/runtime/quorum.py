@@ -32,12 +32,13 @@ async def train_to_quorum(
         await after
     # The roll call carries none of the steps, so the accounts are not told of it.
     everyone = context.scope.everyone
-    call = Call("all_gather", context.rank, everyone, taken, size_of(taken))
+    call = Call("all_gather", context.rank, everyone, taken, size_of(taken), shared=True)
     context.count(call.size, everyone)
     counts: dict[int, int] = await context.backend.collective(call)
-    weights = {rank: job.weight(job.gpus_of_worker(rank)) for rank in counts}
-    done = sum(weights[rank] * count for rank, count in counts.items())
-    job.budget.settle(end, len(shares), len(shares) * sum(weights.values()) - done)
+    if not job.budget.is_settled(end):  # by the first to hear the roll call
+        weights = {rank: job.weight(job.gpus_of_worker(rank)) for rank in counts}
+        done = sum(weights[rank] * count for rank, count in counts.items())
+        job.budget.settle(end, len(shares), len(shares) * sum(weights.values()) - done)
     state.steps = end
     state.claimed = 0
-    return counts
+    return counts.copy()

@@ -68,8 +68,8 @@ def random_case(seed):
     size = 10 ** draw.uniform(3, 8.5)
     parts = np.array([size * draw.choice([0, 1, draw.random()]) for _ in ranks])
     rows = np.tile(parts, (len(ranks), 1))
-    sizes = {"all_to_all": [size, rows, rows.T], "all_gather": [size, parts]}.get(kind, [size])
-    return cluster, kind, ranks, draw.choice(sizes), balanced
+    uneven = {"all_to_all": [parts, rows, rows.T], "all_gather": [parts]}.get(kind, [])
+    return cluster, kind, ranks, draw.choice([size, *uneven]), balanced
 
 
 def played(cluster, kind, ranks, sizes, balanced):

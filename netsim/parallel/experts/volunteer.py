@@ -13,6 +13,7 @@ from netsim.parallel.experts.values import ExpertPass, Leaves, Rows
 from netsim.parallel.updates import mean_loss
 from netsim.runtime.errors import PeerLost
 from netsim.runtime.gpu import Gpu
+from netsim.runtime.memo import by_identity
 from netsim.runtime.worker import Worker
 from netsim.training.layout import Layout
 from netsim.training.replica import Replica
@@ -20,6 +21,7 @@ from netsim.training.replica import Replica
 LEFT_OUT = "Experts that did not answer in time were left out; records['left_out'] has the share."
 AWAY = "While a volunteer is away, the held-out loss sees its experts with their initial weights."
 _REQUESTS = "experts"  # the tag of whatever one volunteer asks of another
+_as_set = by_identity(frozenset)
 
 
 class Host:
@@ -52,8 +54,9 @@ class Host:
     async def mix(self) -> None:
         """Send the shared weights to a random peer, which averages them with its own."""
         worker = self.worker
-        if others := [rank for rank in worker.peers if rank != worker.rank]:
-            peer = others[worker.seed("mix", worker.rank, worker.steps) % len(others)]
+        if others := len(peers := worker.peers) - 1:
+            turn = worker.seed("mix", worker.rank, worker.steps) % others
+            peer = peers[turn + (peers[turn] >= worker.rank)]
             with suppress(PeerLost):
                 await worker.send(("mix", worker.params[self.place.shared]), peer, tag=_REQUESTS)
 
@@ -152,7 +155,7 @@ class Trainer:
 
     def absent(self, layer: int) -> list[int]:
         """The layer's experts whose hosts are known to be gone."""
-        place, peers = self.host.place, set(self.worker.peers)
+        place, peers = self.host.place, _as_set(self.worker.peers)
         return [e for e in range(place.shape.experts) if place.host(layer, e) not in peers]
 
     async def forward(self, layer: int, tokens: Parcels) -> Parcels:

@@ -138,7 +138,8 @@ class ProcessGroup:
 
     def _all_to_all(self, call: Call, tag: int) -> tuple[Any, Sent]:
         others = {rank: i for i, rank in enumerate(self._members) if i != self._me}
-        parcels = {to: [call.payload[to]] if to in call.payload else [] for to in self._members}
+        sent = dict.fromkeys(self._members, call.payload) if call.shared else call.payload
+        parcels = {to: [sent[to]] if to in sent else [] for to in self._members}
         incoming = {rank: Incoming(self._gloo, i, tag) for rank, i in others.items()}
         outgoing = [Outgoing(self._gloo, i, tag, encode(parcels[to])) for to, i in others.items()]
         received = {rank: decode(each.wait(), self._device) for rank, each in incoming.items()}

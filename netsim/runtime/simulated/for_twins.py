@@ -14,6 +14,8 @@ Members = dict[int, int]  # for each rank that takes part, its leader's
 def sizes_of(calls: dict[int, Call], ring: Members) -> int | np.ndarray:
     """As the network takes them. `ring` is in the ring's order."""
     first = next(iter(calls.values()))
+    if first.kind == "all_to_all" and first.shared:
+        return len(ring) * np.array([size_of(calls[leader].payload) for leader in ring.values()])
     if first.kind == "all_to_all":
         rows = {
             rank: [size_of(call.payload.get(to)) for to in ring] for rank, call in calls.items()
@@ -30,12 +32,12 @@ def sizes_of(calls: dict[int, Call], ring: Members) -> int | np.ndarray:
 def results_of(calls: dict[int, Call], members: Members) -> dict[int, Any]:
     """What each leader gets. `members` is in rank order, and the payloads have no values."""
     first = next(iter(calls.values()))
-    if first.kind == "all_gather":
-        return {
-            rank: {by: calls[leader].payload for by, leader in members.items()} for rank in calls
-        }
-    if first.kind == "all_to_all":
+    if first.kind in ("all_gather", "all_to_all"):
         sent = {by: calls[leader].payload for by, leader in members.items()}
+        if all(call.shared for call in calls.values()):
+            return dict.fromkeys(calls, sent)
+        if first.kind == "all_gather":
+            return {rank: dict(sent) for rank in calls}
         return {to: {by: each[to] for by, each in sent.items() if to in each} for to in calls}
     if first.kind == "reduce_scatter":
         pieces = dict(zip(members, first.payload.tensor_split(len(members)), strict=True))
