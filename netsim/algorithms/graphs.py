@@ -4,7 +4,7 @@ import random
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Annotated, Any
 
 from netsim import checks
@@ -39,14 +39,13 @@ Graph = Annotated[Any, _parsed]
 
 
 def neighbours(
-    worker: Worker, shape: str | Edges, *, directed: bool = False
+    worker: Worker, graph: object, *, directed: bool = False
 ) -> Callable[[int, Ranks], Place]:
     """This worker's place in the graph, given a round's number and the ranks that take part.
 
     Given edges run both ways unless `directed`.
     """
-    if not isinstance(shape, str):
-        _check_connected(shape, worker.size, directed)
+    shape = worker.once("gossip's graph", partial(_checked, graph, worker.size, directed))
 
     def place(number: int, ranks: Ranks) -> Place:
         if isinstance(shape, str):
@@ -98,8 +97,9 @@ def _adjacency(edges: Edges, ranks: Ranks, directed: bool) -> tuple[Links, Links
     return targets, sources
 
 
-@by_identity
-def _check_connected(edges: Edges, size: int, directed: bool) -> None:
+def _checked(graph: object, size: int, directed: bool) -> str | Edges:
+    if isinstance(edges := _parsed(graph, "graph"), str):
+        return edges
     for a, b in edges:
         if max(a, b) >= size:
             raise ValueError(f"graph joins {a} and {b}, but the ranks run from 0 to {size - 1}")
@@ -108,6 +108,7 @@ def _check_connected(edges: Edges, size: int, directed: bool) -> None:
         if missing := set(range(size)) - _reached(_links(pairs, directed), 0, stops=set()):
             path = way.format(min(missing))
             raise ValueError(f"graph is in pieces: no path leads {path}; add an edge")
+    return edges
 
 
 def _links(edges: Edges, directed: bool) -> Links:

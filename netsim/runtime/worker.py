@@ -1,6 +1,6 @@
 """What an algorithm sees: one worker's weights, its compute and its peers."""
 
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from netsim import checks, units
 from netsim.runtime.backend import Backend
 from netsim.runtime.cheating import forge_gradient, forging_steps
-from netsim.runtime.communicator import Communicator, Ranks
+from netsim.runtime.communicator import Communicator, Ranks, Value
 from netsim.runtime.context import Context
 from netsim.runtime.errors import PeerLost, blame
 from netsim.runtime.job import Job
@@ -225,6 +225,13 @@ class Worker(Communicator):
         learner, part = self._job.learner, self._replica.part
         if isinstance(learner, TorchLearner):
             self.params = learner.fresh_weights(self.rank)[part.index() if part else slice(None)]
+
+    def once(self, key: Hashable, work_out: Callable[[], Value]) -> Value:
+        """What every worker would find from the run's inputs and `key`, found by the first to ask.
+
+        They may all get the same object, so it must not be changed, nor hold the weights.
+        """
+        return self._job.once(("algorithm", key), work_out)
 
     def seed(self, *keys: object) -> int:
         """A seed that depends on the run's seed and the keys. Add `rank` to make it private."""

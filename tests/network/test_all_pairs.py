@@ -135,3 +135,10 @@ def test_an_algorithm_keeps_its_butterfly_on_thousands_or_says_that_it_cannot():
     with pytest.warns(UserWarning, match="butterfly takes at most 2,048 ranks"):
         setup = checked_setup(algorithm, task, cluster.replace(tcp="untuned"), steps=1)
     assert setup.schedule is None
+
+
+@pytest.mark.parametrize(("hub", "seconds"), [(None, 4), (link(1000), 4 + 3)])
+def test_an_all_to_all_takes_one_input_for_each_rank(hub, seconds):
+    # The first sends 2 × 2 MB. The last gets 2 MB from it and 1 MB from the second.
+    cluster = star(*3 * [link(1)], hub=hub)
+    assert collective_time(cluster, "all_to_all", [6 * MB, 3 * MB, 0]) == approx(seconds)
