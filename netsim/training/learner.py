@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from netsim.training.batched import BatchedPasses, Request
 from netsim.training.batches import own_copy, stack
 from netsim.training.containers import map_tensors
 from netsim.training.counting import trainable
@@ -76,13 +77,14 @@ class TorchLearner:
             self._train = Source(task.train, device, task.collate_fn)
         self._test = HeldOut(task, device)
         self._shards: dict[int, Shards | StreamShards] = {}
-        self._stacked = torch.empty(0)
         found = surveyed(task)
         first = own_copy(found.typical, device)
-        batchable = self.passes.batchable(self.initial.flat, first)
+        self.batched = BatchedPasses(self.passes)
         self._capacity = self.passes.capacity()
+        batchable = self._capacity > 1 and self.batched.work(self.initial.flat, first)
         self.chunk = self._capacity if batchable and workers > 1 and not found.varies else 0
-        self.stateful = not batchable  # a pass may change buffers, so each worker has its own
+        # A pass may change buffers, so each worker has its own.
+        self.stateful = not batchable or bool(self.workload.buffers.names)
         # A batched pass gives a worker the same bits whoever else is in the batch. A plain pass
         # is quicker for a few workers but rounds differently, which would let the network change
         # the values. So this is raised only where they depend on time anyway.
@@ -244,18 +246,26 @@ class TorchLearner:
             if stacked is None:
                 results += [self._single(*pair) for pair in zip(chunk, batches, strict=True)]
             else:
-                flats = self._stack([self.params(replica) for replica in chunk])
-                results += zip(*self.passes.batched(flats, stacked), strict=True)
+                results += self._together(chunk, stacked)
         return results
 
-    def _stack(self, flats: list[torch.Tensor]) -> torch.Tensor:
-        """Into one buffer for all passes, since fresh pages cost more than the copy."""
-        if len(self._stacked) < len(flats):
-            self._stacked = flats[0].new_empty((len(flats), len(flats[0])))
-        return torch.stack(flats, out=self._stacked[: len(flats)])
+    def _together(
+        self, replicas: Sequence[Replica], batch: Any
+    ) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+        flats, names = [self.params(each) for each in replicas], self.batched.buffer_names
+        buffers = [torch.stack([each.buffers[name] for each in replicas]) for name in names]
+        seeds = [self._pass_seed(each) for each in replicas if self.batched.draws]
+        losses, grads, *buffers = self.batched(Request(flats, batch, buffers, seeds))
+        for name, rows in zip(names, buffers, strict=True):
+            for replica, row in zip(replicas, rows, strict=True):
+                replica.buffers[name] = row.clone()
+        return zip(losses, grads, strict=True)
+
+    def _pass_seed(self, replica: Replica) -> int:
+        return keyed_seed(self.seed, "pass", replica.rank, replica.drawn)
 
     def _single(self, replica: Replica, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        seed_globals(keyed_seed(self.seed, "pass", replica.rank, replica.drawn), self.device)
+        seed_globals(self._pass_seed(replica), self.device)
         loss, grads, unused = self.passes.single(self.params(replica), batch, replica.buffers)
         first = replica.drawn % self.accumulate[replica.rank] == 0
         replica.unused = unused if first else replica.unused & unused

@@ -1,20 +1,14 @@
 """Forward and backward passes of one model with many workers' weights."""
 
-import random
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from torch.autograd.graph import disable_saved_tensors_hooks
 
-from netsim.training.batches import again, stack
-from netsim.training.containers import tensors_in, with_tensors
 from netsim.training.counting import trainable
-from netsim.training.precision import WideLosses, widened
+from netsim.training.precision import widened
 from netsim.training.task import Task, autocast
 from netsim.training.torch_internals import buffer_slots, parameter_slots
 
@@ -23,7 +17,7 @@ GPU_BATCHING_SHARE = 1 / 4  # of its memory; the rest is for the workers' state 
 
 
 class Passes:
-    """Computes flat gradients for one worker at a time, or for many at once with `vmap`."""
+    """Computes flat gradients for one worker at a time."""
 
     def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
         self.task, self.model, self.device = task, model.to(device), device
@@ -73,9 +67,10 @@ class Passes:
         buffers: dict[str, torch.Tensor] | None = None,
     ) -> torch.Tensor:
         with self.holding(params, buffers), anchored(params):
-            return self._held_loss(batch)
+            return self.held_loss(batch)
 
-    def _held_loss(self, batch: object) -> torch.Tensor:
+    def held_loss(self, batch: object) -> torch.Tensor:
+        """With whatever weights the model is `holding`."""
         with autocast(self.task, self.device):
             return widened(self.task.loss(self.model, batch).reshape(()))
 
@@ -87,7 +82,7 @@ class Passes:
         # Activation checkpointing runs the model again during the backward pass, and its reentrant
         # kind works with `backward` alone.
         with torch.enable_grad(), self.holding(params, buffers), anchored(params):
-            loss = self._held_loss(batch)
+            loss = self.held_loss(batch)
             loss.backward()
         grads = [p.grad for p in params]
         pieces = [
@@ -97,40 +92,6 @@ class Passes:
         unused = {i for i, grad in enumerate(grads) if grad is None}
         self.never_used &= unused
         return loss.detach(), torch.cat([piece.reshape(-1) for piece in pieces]), unused
-
-    def batched(self, flats: torch.Tensor, batches: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Losses [workers] and gradients [workers, size], from stacked weights and batches."""
-
-        def loss(params: list[torch.Tensor], tensors: list[torch.Tensor]) -> torch.Tensor:
-            with self.holding(params), WideLosses() if self.task.workload.half else nullcontext():
-                return self._held_loss(with_tensors(batches, tensors))
-
-        with torch.enable_grad():
-            params = [view.requires_grad_() for view in self.layout.views(flats)]
-            losses = torch.func.vmap(loss)(params, tensors_in(batches))
-            grads = torch.autograd.grad(losses.sum(), params)
-        flat_grads = torch.empty_like(flats)
-        for view, grad in zip(self.layout.views(flat_grads), grads, strict=True):
-            view.copy_(grad)
-        return losses.detach(), flat_grads
-
-    def batchable(self, flat: torch.Tensor, batch: Any) -> bool:
-        """Whether `vmap` takes this model, with no randomness, state or slow fallback."""
-        before, after = self.buffers(), self.buffers()
-        drawn = _unseen_randomness()
-        _, _, unused = self.single(flat.clone(), again(batch), after)
-        changed = not all(torch.equal(before[key], after[key]) for key in before)
-        stacked = stack([batch, batch])
-        if stacked is None or unused or changed or drawn != _unseen_randomness():
-            return False
-        try:
-            # Checkpointing uses such hooks, and would recompute with the wrong weights.
-            with warnings.catch_warnings(), disable_saved_tensors_hooks("not under vmap"):
-                warnings.filterwarnings("error", message=".*performance drop.*")
-                self.batched(torch.stack([flat, flat]), stacked)
-        except Exception:  # the plain pass above worked, so the objection is vmap's own
-            return False
-        return True
 
     def places(self) -> dict[str, str]:
         """For each name under which the model has a trainable parameter, its name in the layout."""
@@ -164,12 +125,6 @@ def anchored(weights: Sequence[torch.Tensor]) -> Iterator[None]:
         for weight, home in zip(weights, homes, strict=True):
             if weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(weight.data)
-
-
-def _unseen_randomness() -> tuple[Any, ...]:
-    """The states of the generators whose use `vmap` does not notice."""
-    _, key, *position = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position
 
 
 def _get(slot: tuple[Any, str]) -> torch.Tensor:

@@ -98,6 +98,9 @@ class Task:
             gives 32-bit matmuls the speed of TF32 on the simulated clock.
         split: `split(train, replicas, seed)` gives each replica's sample indices.
         name: For tables and plots. By default, the model's class.
+        static: Whether the model and the loss run the same kernels in every pass, with no count,
+            flag or setting in Python that changes. A batched pass is then recorded once and
+            replayed, which is quicker. By default, only if all their code is a known library's.
     """
 
     model: Callable[[], nn.Module]
@@ -114,6 +117,7 @@ class Task:
     precision: str | torch.dtype | None = None
     split: Split | None = None
     name: str | None = None
+    static: bool | None = None
 
     def __post_init__(self) -> None:
         if self.loss is None:
@@ -140,6 +144,8 @@ class Task:
             object.__setattr__(self, "clip", checks.number(self.clip, "clip"))
         if self.name is not None:
             object.__setattr__(self, "name", str(self.name))
+        if self.static not in (None, True, False):
+            raise TypeError(f"static must be True, False or None, not {self.static!r}")
         _autocast_type(self.precision)
 
     def replace(self, *, lr: float | None = None, **changes: Any) -> "Task":

@@ -4,13 +4,16 @@ Each name that it uses is in torch 2.11 and in 2.13.
 """
 
 import importlib
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C import _functorch
 from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
@@ -126,6 +129,52 @@ def gloo_options(device: object, timeout: timedelta, threads: int) -> object:
     options._timeout = timeout
     options._threads = threads
     return options
+
+
+# What it takes to batch workers
+
+
+def vmap_level() -> int | None:
+    """How deep the transforms of `torch.func` are nested at present."""
+    return _functorch.maybe_current_level()
+
+
+@contextmanager
+def outside_vmap() -> Iterator[None]:
+    """Suspends the innermost transform."""
+    layer = _functorch.pop_dynamic_layer_stack()
+    try:
+        yield
+    finally:
+        _functorch.push_dynamic_layer_stack(layer)
+
+
+def unwrap_batched(tensor: torch.Tensor, level: int) -> tuple[torch.Tensor, int | None]:
+    """The real tensor, and the dimension that `vmap` hides in it, if any."""
+    return _functorch._unwrap_batched(tensor, level)
+
+
+def wrap_batched(tensor: torch.Tensor, level: int) -> torch.Tensor:
+    """With its first dimension hidden, as `vmap` shows it."""
+    return _functorch._add_batch_dim(tensor, 0, level)
+
+
+def unguarded(function: Any) -> Callable[..., Any]:
+    """One of `torch.nn.functional` that shows a function mode its parts, and not itself."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+def safe_softmax(scores: torch.Tensor) -> torch.Tensor:
+    """Over the last dimension. A row that is wholly masked gives zeros."""
+    return torch.ops.aten._safe_softmax(scores, -1)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether other code runs before or after its forward or backward pass."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    everywhere = vars(nn.modules.module)
+    return any(getattr(module, kind) or everywhere[f"_global{kind}"] for kind in kinds)
 
 
 # What it takes to record a script
