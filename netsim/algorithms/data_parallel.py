@@ -39,4 +39,4 @@ async def ddp(
         worker.checkpoint(*channel.state, every=checkpoint_every)
         await worker.forward()
         means = [channel.mean(weighed(await worker.backward(part)), part=part) for part in buckets]
-        await worker.step(torch.cat([await mean for mean in reversed(means)]))
+        await worker.step(torch.cat([await mean for mean in reversed(means)], out=worker.grads))

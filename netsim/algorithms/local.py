@@ -22,12 +22,16 @@ async def local_sgd(
         aggregate: "mean", or against cheaters "trimmed", "median" or "clipped".
     """
     channel = Channel(worker, compress, aggregate)
+    sends_changes = compress is not None or aggregate != "mean"
     while worker.training:
         await worker.admit()
-        anchor = worker.params.clone()
+        anchor = worker.params.clone() if sends_changes else None
         await worker.train(every)
         await average_buffers(worker)
-        worker.params[:] = anchor + await channel.mean(worker.params - anchor)
+        if anchor is None:
+            worker.params[:] = await channel.mean(worker.params)
+        else:
+            worker.params[:] = anchor + await channel.mean(worker.params - anchor)
 
 
 @one_outer_optimizer

@@ -10,6 +10,7 @@ import torch
 from netsim import checks
 from netsim.runtime.memo import by_identity
 from netsim.runtime.payload import copied, is_constant
+from netsim.training.large import copy_on_write
 from netsim.training.shapes import ShapeTensor
 
 _QUICK_TO_HASH = 200  # ranks
@@ -112,6 +113,10 @@ def results(calls: dict[int, Call]) -> dict[int, Any]:
     common: Any = None
     if first.kind == "all_reduce":
         common = reduced(list(inputs.values()), first.op)
+        if type(common) is not ShapeTensor:
+            for call in calls.values():
+                call.payload = None  # or its original could not change without a copy
+            return {rank: copy_on_write(common) for rank in inputs}
     elif first.kind == "all_gather":
         common = inputs
         if all(map(is_constant, inputs.values())):
@@ -131,5 +136,5 @@ def reduced(tensors: list[torch.Tensor], op: str | None) -> torch.Tensor:
     for tensor in tensors[1:]:
         total += tensor
     if op == "mean":
-        total = total / len(tensors)
+        total = total.div_(len(tensors)) if total.is_floating_point() else total / len(tensors)
     return total.to(first.dtype) if narrow else total

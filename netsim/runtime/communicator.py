@@ -10,7 +10,8 @@ from netsim.network.collectives import SCHEDULES
 from netsim.runtime.collectives import Call
 from netsim.runtime.context import Context
 from netsim.runtime.handles import Handle
-from netsim.runtime.payload import copied, size_of
+from netsim.runtime.payload import copied, mapped, size_of
+from netsim.training.large import copy_on_write
 
 Value = TypeVar("Value")
 Ranks = Iterable[int] | None
@@ -162,7 +163,8 @@ class Communicator:
             if rank not in group.set:
                 raise ValueError(f"{kind} involves rank {rank}, so its group must include it")
         size = size_of(payload)
-        call = Call(kind, self.rank, group, copied(payload), size, op, root, schedule, order)
+        copy = mapped(payload, copy_on_write) if op else copied(payload)
+        call = Call(kind, self.rank, group, copy, size, op, root, schedule, order)
         call.shared = shared
         return self._context.collective(call)
 

@@ -47,11 +47,14 @@ def advance(job: Job, active: Sequence[Work]) -> None:
         assert grads is not None
         steps.append((work.replica, grads, work.shares[work.done], work.clip))
     learner.step(steps)
-    if _measures_drift(job):
+    if updating and _measures_drift(job):
+        due: dict[int, list[torch.Tensor]] = {}
         for work in updating:
             step = work.first_step + work.done
             if step % job.budget.eval_every == 0 and work.replica.part is None:
-                job.curves.stepped(step, learner.params(work.replica))
+                due.setdefault(step, []).append(learner.params(work.replica))
+        for step, flats in due.items():
+            job.curves.stepped(step, flats)
     for work in active:
         work.done += 1
     job.advance(len(passing))

@@ -24,14 +24,10 @@ class BatchRules(TorchFunctionMode):
 
     Args:
         generators: One for each worker, so that its draws don't depend on who else is there.
-
-    Attributes:
-        drew: Whether any of them was used.
     """
 
     def __init__(self, generators: Sequence[torch.Generator]) -> None:
         super().__init__()
-        self.drew = False
         self._generators = generators
         self._level = internals.vmap_level() or 0
 
@@ -59,15 +55,16 @@ class BatchRules(TorchFunctionMode):
             result = function(*(None if each is None else self._rows(each) for each in tensors))
         return internals.wrap_batched(result, self._level)
 
-    def drawn(self, like: Tensor, shape: Sequence[int], fill: Callable[..., object]) -> Tensor:
+    def drawn(self, like: Tensor, fill: Callable[..., object]) -> Tensor:
         """A new tensor, which `fill(tensor, generator=...)` has filled for each worker."""
-        self.drew = True
+        order = sorted(range(like.dim()), key=like.stride, reverse=True)  # as they lie in memory
+        shape = [like.shape[dimension] for dimension in order]
 
         def draw() -> Tensor:
             rows = torch.empty(len(self._generators), *shape, dtype=like.dtype, device=like.device)
             for row, generator in zip(rows, self._generators, strict=True):
                 fill(row, generator=generator)
-            return rows
+            return rows.movedim(tuple(range(1, rows.dim())), tuple(each + 1 for each in order))
 
         return self.stacked(draw)
 
@@ -142,10 +139,11 @@ def _attention(
     alike = query.dim() == key.dim() == value.dim() == 4 and len(query) == len(key) == len(value)
     if alike and not dropout_p:
 
-        def fused(*tensors: Tensor | None) -> Tensor:
-            folded: list[Any] = [None if each is None else each.flatten(0, 1) for each in tensors]
+        def fused(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+            mask = None if mask is None else mask.flatten(0, 1)
             mixed = F.scaled_dot_product_attention(
-                *folded, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
+                q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa
             )
             return mixed.unflatten(0, (-1, samples))
 
@@ -186,15 +184,15 @@ def _dropout(
     """The same draws as torch's on the CPU. The last `spatial` dimensions share one."""
     if not (training and 0 < p < 1) or (spatial and input.dim() != 2 + spatial):
         return None
-    shape = (*input.shape[: input.dim() - spatial], *spatial * (1,))
-    kept = rules.drawn(input, shape, partial(Tensor.bernoulli_, p=1 - p)).div_(1 - p)
+    like = input.new_empty((*input.shape[:2], *spatial * (1,))) if spatial else input
+    kept = rules.drawn(like, partial(Tensor.bernoulli_, p=1 - p)).div_(1 - p)
     return input.mul_(kept) if inplace else input * kept
 
 
 def _noise_like(
     rules: BatchRules, input: Tensor, fill: Callable[..., object], **options: object
 ) -> Tensor | None:
-    return None if options else rules.drawn(input, input.shape, fill)
+    return None if options else rules.drawn(input, fill)
 
 
 def _fill(
@@ -203,7 +201,7 @@ def _fill(
     """Such as `x.new_empty(shape).bernoulli_(0.9)`, which is how stochastic depth is written."""
     if options or not rules.differs(tensor) or any(map(torch.is_tensor, args)):
         return None
-    return tensor.copy_(rules.drawn(tensor, tensor.shape, lambda t, **kw: fill(t, *args, **kw)))
+    return tensor.copy_(rules.drawn(tensor, lambda t, **kw: fill(t, *args, **kw)))
 
 
 _RULES: dict[object, Callable[..., object]] = {

@@ -1,12 +1,11 @@
 """The passes of many workers at once, with `vmap`."""
 
-import operator
 import random
 import warnings
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,67 +14,38 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 
 from netsim.training.batch_rules import BatchRules
 from netsim.training.batches import again, stack
-from netsim.training.containers import nested_entries, tensors_in, with_tensors
+from netsim.training.containers import tensors_in, with_tensors
 from netsim.training.passes import Passes
 from netsim.training.precision import WideLosses
 from netsim.training.randomness import private_randomness
+from netsim.training.requests import Request
 from netsim.training.tape import Tape, Untapeable
 from netsim.training.torch_internals import has_hooks
 
+USUAL_WORKERS = 8  # in a batch whose bits those of any other size must match
 # Their code does the same in every pass. Of a user's own, only the user can say so.
 _STATIC_CODE = ("torch.", "netsim.", "transformers.", "peft.")
 
 
-class Request(NamedTuple):
-    """Some workers' passes. Each tensor of the batch and the buffers has a row for each worker."""
-
-    flats: list[Tensor]
-    batch: Any
-    buffers: list[Tensor]  # those that training changes
-    seeds: list[int]  # empty if the model draws nothing
-
-    def form(self) -> Hashable:
-        """Equal for requests that differ only in their values and their number of workers."""
-        keys = tuple(key for key, _ in nested_entries(self.batch))
-        tensors = tensors_in(self.batch)
-        return keys, *((each.shape[1:], each.stride(), each.dtype) for each in tensors)
-
-
 class BatchedPasses:
-    """A worker's results don't depend on who else is in the batch.
+    """A worker's bits don't depend on who else is in the batch.
+
+    Some kernels, such as convolutions, round otherwise for another number of workers. So each
+    number is tried once, and one that differs is padded, or cut up, to one that does not.
 
     Attributes:
-        draws: Whether a pass has drawn random numbers.
+        usual: The number that the others are held against.
     """
 
-    def __init__(self, passes: Passes) -> None:
+    def __init__(self, passes: Passes, most_workers: int) -> None:
         self.passes = passes
-        self.draws = False
+        self.usual = min(most_workers, USUAL_WORKERS)
         self.buffer_names = passes.task.workload.buffers.names
         self._taping = False
         self._tapes: dict[Hashable, Tape] = {}
         self._generators: list[torch.Generator] = []
         self._stacked = torch.empty(0)
-
-    def __call__(self, request: Request) -> list[Tensor]:
-        """The losses [workers], the gradients [workers, size], and then the new buffers."""
-        flats = self._load(request)
-        losses = flats.new_empty(len(flats), dtype=torch.promote_types(flats.dtype, torch.float32))
-        results = [losses, torch.empty_like(flats), *(each.clone() for each in request.buffers)]
-        batch = tensors_in(request.batch)
-        compute = partial(self._compute, flats, request.batch)
-        key = request.form(), len(flats)
-        if key in self._tapes:
-            self._tapes[key]([*results, *batch])
-        elif not self._taping:
-            compute([*results, *batch])
-        else:
-            try:
-                self._tapes[key] = Tape(compute, [*results, *batch])
-            except Untapeable:
-                self._taping = False
-                return self(request)
-        return results
+        self._alike = {self.usual: True}
 
     def work(self, flat: Tensor, batch: Any) -> bool:
         """Whether `vmap` takes this model, with no hidden state, unseen draw or slow fallback."""
@@ -86,21 +56,71 @@ class BatchedPasses:
             if unused or drawn != _unseen_randomness():
                 return False
         changed = {key for key in before if not torch.equal(before[key], after[key])}
-        stacked = stack([batch, batch])
+        stacked = stack([batch])
         if stacked is None or not changed <= set(self.buffer_names) <= set(before):
             return False
-        buffers = [torch.stack(2 * [before[key]]) for key in self.buffer_names]
+        self._trial = Request(
+            [flat], stacked, [before[key][None] for key in self.buffer_names], [0]
+        )
         try:
             # Checkpointing uses such hooks, and would recompute with the wrong weights.
             with warnings.catch_warnings(), disable_saved_tensors_hooks("not under vmap"):
                 warnings.filterwarnings("error", message=".*performance drop.*")
-                _, _, *buffers = self(Request([flat, flat], stacked, buffers, [0, 0]))
+                _, _, *buffers = self._run(self._trial.rows([0, 0]))
             for key, rows in zip(self.buffer_names, buffers, strict=True):
                 torch.testing.assert_close(rows[1], after[key], rtol=1e-3, atol=1e-5)
         except Exception:  # the plain pass above worked, so the objection is vmap's own
             return False
         self._taping = self.passes.device.type == "cpu" and _is_static(self.passes)
         return True
+
+    def __call__(self, request: Request) -> list[Tensor]:
+        """The losses [workers], the gradients [workers, size], and then the new buffers."""
+        count = size = len(request.flats)
+        while not self._rounds_alike(size):
+            size = min(2 * size, self.usual)
+        if size == count:
+            return self._run(request)
+        pieces = [
+            self._run(request.rows([min(start + i, count - 1) for i in range(size)]))
+            for start in range(0, count, size)
+        ]
+        return [torch.cat(column)[:count] for column in zip(*pieces, strict=True)]
+
+    def _rounds_alike(self, count: int) -> bool:
+        """The weights get some noise, since zeros among them would hide any difference."""
+        if count in self._alike:
+            return self._alike[count]
+        flat = self._trial.flats[0]
+        noise = torch.randn(len(flat), generator=torch.Generator().manual_seed(0), device="cpu")
+        trial = self._trial._replace(flats=[flat + 0.01 * noise.to(flat)])
+        usual, other = (self._run(trial.rows([0] * size)) for size in (self.usual, count))
+
+        def like_the_first(results: list[Tensor]) -> bool:
+            pairs = zip(results, usual, strict=True)
+            return all(bool((rows == first[0]).all()) for rows, first in pairs)
+
+        # Where the place in a batch matters, no other number would help.
+        self._alike[count] = like_the_first(other) or not like_the_first(usual)
+        return self._alike[count]
+
+    def _run(self, request: Request) -> list[Tensor]:
+        flats = self._load(request)
+        losses = flats.new_empty(len(flats), dtype=torch.promote_types(flats.dtype, torch.float32))
+        results = [losses, torch.empty_like(flats), *(each.clone() for each in request.buffers)]
+        tensors = [*results, *tensors_in(request.batch)]
+        compute = partial(self._compute, flats, request.batch)
+        if not self._taping:
+            compute(tensors)
+        elif (key := (request.form(), len(flats))) in self._tapes:
+            self._tapes[key](tensors)
+        else:
+            try:
+                self._tapes[key] = Tape(compute, tensors)
+            except Untapeable:
+                self._taping = False
+                return self._run(request)
+        return results
 
     def _load(self, request: Request) -> Tensor:
         """The weights go into one buffer for all passes: fresh pages cost more than the copy."""
@@ -119,22 +139,21 @@ class BatchedPasses:
         passes, names = self.passes, self.buffer_names
         all_losses, all_grads, *inputs = tensors
 
-        def loss(params: list[Tensor], inputs: list[Tensor]) -> Tensor:
+        def loss(params: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
             buffers = dict(zip(names, inputs, strict=False))
             rules = BatchRules(self._generators[: len(flats)])
             widening = WideLosses() if passes.task.workload.half else nullcontext()
             with passes.holding(params, buffers), rules, widening:
                 value = passes.held_loss(with_tensors(batch, inputs[len(names) :]))
-            if not all(map(operator.is_, inputs, buffers.values())):
-                raise RuntimeError("the model replaced a buffer, so its passes can't be batched")
-            self.draws |= rules.drew
-            return value
+            return [value, *buffers.values()]
 
         with torch.enable_grad():
             params = [view.requires_grad_() for view in passes.layout.views(flats.detach())]
-            losses = torch.func.vmap(loss)(params, inputs)
+            losses, *buffers = torch.func.vmap(loss)(params, inputs)
             grads = torch.autograd.grad(losses.sum(), params)
         all_losses.copy_(losses.detach())
+        for old, new in zip(inputs, buffers, strict=False):  # the model may have replaced one
+            old.copy_(new.detach())
         torch.cat([grad.reshape(len(flats), -1) for grad in grads], dim=1, out=all_grads)
 
 

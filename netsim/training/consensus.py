@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from netsim.training.large import blocks
 from netsim.training.learner import TorchLearner
 from netsim.training.replica import Replica
 from netsim.training.weights import Weights
@@ -35,7 +36,8 @@ class _Mean:
     def __init__(self, initial: Weights) -> None:
         self._initial = initial
         self._total: torch.Tensor | None = None
-        self._count = torch.empty(0)
+        self._wholes = 0
+        self._parts: torch.Tensor | None = None  # for each element, the parts that had it
         self._buffers: dict[str, tuple[torch.Tensor, int]] = {}
 
     @property
@@ -45,11 +47,17 @@ class _Mean:
     def add_params(self, piece: Piece) -> None:
         flat = self._initial.flat
         if self._total is None:
-            self._total = torch.zeros_like(_wide(flat))
-            self._count = torch.zeros_like(flat, dtype=torch.int32)
-        index = slice(None) if piece.index is None else piece.index
-        self._total[index] += flat[index] if piece.params is None else piece.params.to(flat.device)
-        self._count[index] += 1
+            self._total = torch.zeros_like(flat, dtype=_wide(flat[:0]).dtype)
+        params = None if piece.params is None else piece.params.to(flat.device)
+        if piece.index is None:
+            self._wholes += 1
+            for part in blocks(flat):
+                self._total[part].add_((flat if params is None else params)[part])
+            return
+        if self._parts is None:
+            self._parts = torch.zeros_like(flat, dtype=torch.int32)
+        self._total[piece.index] += flat[piece.index] if params is None else params
+        self._parts[piece.index] += 1
 
     def add_buffers(self, piece: Piece) -> None:
         for key, buffer in piece.buffers.items():
@@ -60,8 +68,13 @@ class _Mean:
         """The means, with `below` wherever nothing was added."""
         flat = below.flat
         if params and self._total is not None:
-            mean = (self._total / self._count.clamp(min=1)).to(flat.dtype)
-            flat = torch.where(self._count > 0, mean, flat)
+            flat = flat.clone()
+            for part in blocks(flat):
+                if self._parts is None:
+                    flat[part] = self._total[part] / self._wholes
+                else:
+                    count = self._parts[part] + self._wholes
+                    flat[part] = torch.where(count > 0, self._total[part] / count, flat[part])
         buffers = {
             key: (total / count).to(below.buffers[key].dtype)
             for key, (total, count) in self._buffers.items()

@@ -1,6 +1,6 @@
 """Which samples each replica trains on, and in what order."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -33,6 +33,7 @@ class Source:
     def batch(self, indices: torch.Tensor, seed: int) -> Any:
         """The samples at `indices`; `seed` fixes any augmentation."""
         if self.tensors is not None:
+            indices = indices.to(self.device)
             return [tensor[indices] for tensor in self.tensors]
         seed_globals(seed)
         return fetch(self.dataset, indices.tolist(), self.device, self.collate_fn)
@@ -51,26 +52,32 @@ class Shards:
     ) -> None:
         self.source, self.seed, self.batch_size = source, seed, task.batch_size
         self.owned = owned_samples(task, replicas, seed, shares)
-        self._orders: dict[int, tuple[int, torch.Tensor]] = {}
+        self._orders: dict[int, tuple[int, np.ndarray]] = {}
 
     def batch(self, replica: int, number: int) -> Any:
         """The replica's batch of that number."""
         seed = keyed_seed(self.seed, "augment", replica, number)
         return self.source.batch(self.indices(replica, number), seed)
 
+    def stacked(self, batches: Iterable[tuple[int, int]]) -> Any:
+        """Those of several replicas and numbers, along a new first dimension. For resident data."""
+        indices = np.array([self._indices(*each) for each in batches])
+        return self.source.batch(torch.from_numpy(indices), 0)
+
     def size(self, replica: int) -> int:
         """Its samples."""
         return len(self.owned[replica])
 
     def indices(self, replica: int, number: int) -> torch.Tensor:
+        return torch.from_numpy(self._indices(replica, number))
+
+    def _indices(self, replica: int, number: int) -> np.ndarray:
         """Samples are drawn without replacement; an epoch's last, short batch is dropped."""
         owned = self.owned[replica]
         epoch, position = divmod(number, len(owned) // self.batch_size)
         if self._orders.get(replica, (None,))[0] != epoch:
             generator = np.random.default_rng(keyed_seed(self.seed, "shuffle", replica, epoch))
-            order = torch.from_numpy(generator.permutation(owned))
-            resident = self.source.tensors is not None
-            self._orders[replica] = epoch, order.to(self.source.device) if resident else order
+            self._orders[replica] = epoch, generator.permutation(owned)
         start = position * self.batch_size
         return self._orders[replica][1][start : start + self.batch_size]
 

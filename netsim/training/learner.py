@@ -6,18 +6,20 @@ from typing import Any
 
 import torch
 
-from netsim.training.batched import BatchedPasses, Request
+from netsim.training.batched import BatchedPasses
 from netsim.training.batches import own_copy, stack
 from netsim.training.containers import map_tensors
 from netsim.training.counting import trainable
 from netsim.training.data import Shards, Source
 from netsim.training.dealing import StreamShards
 from netsim.training.held_out import HeldOut
+from netsim.training.large import keep_freed_memory, reusing
 from netsim.training.passes import Passes
 from netsim.training.precision import widened
 from netsim.training.randomness import keyed_seed, seed_globals
 from netsim.training.rates import Rates, Timetable
 from netsim.training.replica import Replica
+from netsim.training.requests import Request
 from netsim.training.shapes import shape_tensor
 from netsim.training.streams import is_indexed
 from netsim.training.task import Task, autocast, build_model, surveyed
@@ -68,7 +70,7 @@ class TorchLearner:
         self.accumulate = accumulate or (task.accumulate,) * workers
         self.task, self.workers, self.seed, self.device = task, workers, seed, device
         self.workload = task.workload
-        _keep_freed_memory()
+        keep_freed_memory()
         model = build_model(task, seed)
         self.passes = Passes(task, model, device)
         self.initial = Weights(_flatten(model), self.passes.buffers())
@@ -79,8 +81,8 @@ class TorchLearner:
         self._shards: dict[int, Shards | StreamShards] = {}
         found = surveyed(task)
         first = own_copy(found.typical, device)
-        self.batched = BatchedPasses(self.passes)
         self._capacity = self.passes.capacity()
+        self.batched = BatchedPasses(self.passes, min(workers, self._capacity))
         batchable = self._capacity > 1 and self.batched.work(self.initial.flat, first)
         self.chunk = self._capacity if batchable and workers > 1 and not found.varies else 0
         # A pass may change buffers, so each worker has its own.
@@ -93,6 +95,9 @@ class TorchLearner:
         timetable = partial(Timetable, task.scheduler or (), task.optimizer, model)
         self.rates = Rates(task.schedule, timetable if task.scheduler else None)
         self._updater = updater(task, model, self.rates, batchable)
+        views = self.workload.layout.views(self.initial.flat)
+        for param, view in zip(trainable(model).values(), views, strict=True):
+            param.data = view  # no pass reads them, so they need no memory of their own
 
     def shards(self, replicas: int) -> Shards | StreamShards:
         """The training data, divided among so many replicas."""
@@ -135,24 +140,14 @@ class TorchLearner:
 
     def gradients(self, replicas: Sequence[Replica]) -> None:
         """Set each worker's `grads` and `loss` from its next batches."""
-        totals = dict(zip(replicas, self._passes(replicas), strict=True))
-        done = 1
-        while left := [replica for replica in replicas if self.accumulate[replica.rank] > done]:
-            for replica, (loss, grads) in zip(left, self._passes(left), strict=True):
-                losses, earlier = totals[replica]
-                totals[replica] = losses + loss, widened(earlier) + grads
-            done += 1
-        for replica, (loss, grads) in totals.items():
-            if (count := self.accumulate[replica.rank]) > 1:
-                loss = loss / count
-                grads = (grads / count).to(self.workload.dtype)
-            replica.loss = loss
-            replica.grads = grads
+        size = max(self.chunk, 1)
+        for start in range(0, len(replicas), size):
+            self._accumulate(replicas[start : start + size])
 
     def step(self, steps: Iterable[tuple[Replica, torch.Tensor, float | None, bool]]) -> None:
         """Apply gradients, given with the share of the budget spent and whether to clip."""
         limit = self.task.clip
-        updates = [
+        updates = (
             (
                 replica,
                 self.params(replica),
@@ -160,7 +155,7 @@ class TorchLearner:
                 self.rates.at(share),
             )
             for replica, grads, share, clip in steps
-        ]
+        )
         self._updater.step(updates)
 
     def optimizer_state(self, replica: Replica) -> list[dict[str, Any]]:
@@ -218,6 +213,21 @@ class TorchLearner:
                 return replica.rank, error
         return None
 
+    def _accumulate(self, replicas: Sequence[Replica]) -> None:
+        totals = dict(zip(replicas, self._passes(replicas), strict=True))
+        done = 1
+        while left := [replica for replica in replicas if self.accumulate[replica.rank] > done]:
+            for replica, (loss, grads) in zip(left, self._passes(left), strict=True):
+                losses, earlier = totals[replica]
+                totals[replica] = losses + loss, widened(earlier).add_(grads)
+            done += 1
+        for replica, (loss, grads) in totals.items():
+            if (count := self.accumulate[replica.rank]) > 1:
+                loss = loss / count
+                grads = grads.div_(count).to(self.workload.dtype)
+            replica.loss = loss
+            replica.grads = grads
+
     def _passes(self, replicas: Sequence[Replica]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         results = self._blank(replicas) if self.skipping else self._computed(replicas)
         for replica in replicas:
@@ -232,41 +242,38 @@ class TorchLearner:
         return results
 
     def _computed(self, replicas: Sequence[Replica]) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        shards, results = self.shards(self.workers), []
-        size = max(self.chunk, 1)
-        for start in range(0, len(replicas), size):
-            chunk = replicas[start : start + size]
-            batched = self.chunk > 1 and len(chunk) >= self.smallest_batch
-            if batched and isinstance(shards, Shards) and shards.source.tensors is not None:
-                indices = torch.stack([shards.indices(r.rank, r.drawn) for r in chunk])
-                stacked = shards.source.batch(indices, 0)
-            else:
-                batches = [shards.batch(r.rank, r.drawn) for r in chunk]
-                stacked = stack(batches) if batched else None
-            if stacked is None:
-                results += [self._single(*pair) for pair in zip(chunk, batches, strict=True)]
-            else:
-                results += self._together(chunk, stacked)
-        return results
+        shards = self.shards(self.workers)
+        batched = self.chunk > 1 and len(replicas) >= self.smallest_batch
+        if batched and isinstance(shards, Shards) and shards.source.tensors is not None:
+            return self._together(replicas, shards.stacked((r.rank, r.drawn) for r in replicas))
+        batches = [shards.batch(r.rank, r.drawn) for r in replicas]
+        if batched and (stacked := stack(batches)) is not None:
+            return self._together(replicas, stacked)
+        return [self._single(*pair) for pair in zip(replicas, batches, strict=True)]
 
     def _together(
         self, replicas: Sequence[Replica], batch: Any
-    ) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
         flats, names = [self.params(each) for each in replicas], self.batched.buffer_names
         buffers = [torch.stack([each.buffers[name] for each in replicas]) for name in names]
-        seeds = [self._pass_seed(each) for each in replicas if self.batched.draws]
+        seeds = [self._pass_seed(each) for each in replicas]
         losses, grads, *buffers = self.batched(Request(flats, batch, buffers, seeds))
         for name, rows in zip(names, buffers, strict=True):
             for replica, row in zip(replicas, rows, strict=True):
                 replica.buffers[name] = row.clone()
-        return zip(losses, grads, strict=True)
+        return list(zip(losses.unbind(), grads.unbind(), strict=True))
 
     def _pass_seed(self, replica: Replica) -> int:
         return keyed_seed(self.seed, "pass", replica.rank, replica.drawn)
 
     def _single(self, replica: Replica, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         seed_globals(self._pass_seed(replica), self.device)
-        loss, grads, unused = self.passes.single(self.params(replica), batch, replica.buffers)
+        flat = self.params(replica)
+        storage = None if replica.grads is None else replica.grads.untyped_storage()
+        replica.grads = None
+        loss, grads, unused = self.passes.single(
+            flat, batch, replica.buffers, reusing(storage, flat)
+        )
         first = replica.drawn % self.accumulate[replica.rank] == 0
         replica.unused = unused if first else replica.unused & unused
         return loss, grads
@@ -295,15 +302,6 @@ def choose_device(device: str | torch.device) -> torch.device:
     return torch.device(
         "cuda", torch.cuda.current_device() if chosen.index is None else chosen.index
     )
-
-
-def _keep_freed_memory() -> None:
-    """Spare each step the page faults of taking its memory from the system afresh.
-
-    glibc keeps free memory up to twice the largest block that it has seen freed, for blocks of up
-    to 32 MiB (mallopt(3), M_MMAP_THRESHOLD). So free one. Its pages are never touched.
-    """
-    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
 
 
 def _flatten(model: torch.nn.Module) -> torch.Tensor:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from netsim.training.counting import trainable
+from netsim.training.large import LARGE_BYTES
 from netsim.training.precision import widened
 from netsim.training.task import Task, autocast
 from netsim.training.torch_internals import buffer_slots, parameter_slots
@@ -75,23 +77,29 @@ class Passes:
             return widened(self.task.loss(self.model, batch).reshape(()))
 
     def single(
-        self, flat: torch.Tensor, batch: Any, buffers: dict[str, torch.Tensor]
+        self,
+        flat: torch.Tensor,
+        batch: Any,
+        buffers: dict[str, torch.Tensor],
+        out: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor, set[int]]:
         """One worker's loss and flat gradient, and the parameters that the loss did not use."""
+        flat_grads = torch.empty_like(flat) if out is None else out
         params = [view.requires_grad_() for view in self.layout.views(flat.detach())]
+        homes = self.layout.views(flat_grads)
+        for param, home in zip(params, homes, strict=True):
+            if home.nbytes >= LARGE_BYTES // 8:  # moved at once, while it is still in the cache
+                param.register_post_accumulate_grad_hook(partial(_move_gradient, home))
         # Activation checkpointing runs the model again during the backward pass, and its reentrant
         # kind works with `backward` alone.
         with torch.enable_grad(), self.holding(params, buffers), anchored(params):
             loss = self.held_loss(batch)
             loss.backward()
-        grads = [p.grad for p in params]
-        pieces = [
-            torch.zeros_like(p) if grad is None else grad.to_dense()
-            for p, grad in zip(params, grads, strict=True)
-        ]
-        unused = {i for i, grad in enumerate(grads) if grad is None}
+        unused = {i for i, param in enumerate(params) if param.grad is None}
+        for param, home in zip(params, homes, strict=True):
+            _move_gradient(home, param)
         self.never_used &= unused
-        return loss.detach(), torch.cat([piece.reshape(-1) for piece in pieces]), unused
+        return loss.detach(), flat_grads, unused
 
     def places(self) -> dict[str, str]:
         """For each name under which the model has a trainable parameter, its name in the layout."""
@@ -125,6 +133,13 @@ def anchored(weights: Sequence[torch.Tensor]) -> Iterator[None]:
         for weight, home in zip(weights, homes, strict=True):
             if weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(weight.data)
+
+
+def _move_gradient(home: torch.Tensor, param: torch.Tensor) -> None:
+    if param.grad is None:
+        home.zero_()
+    elif param.grad is not home:
+        param.grad = home.copy_(param.grad.to_dense())
 
 
 def _get(slot: tuple[Any, str]) -> torch.Tensor:

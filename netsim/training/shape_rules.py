@@ -26,6 +26,8 @@ def outcome(
     shape = _shape(getattr(func, "__name__", "").strip("_"), args, kwargs)
     if shape is None:
         return None
+    if kwargs.get("out") is not None:
+        return shape, kwargs["out"].dtype
     if func is torch.nn.functional.pad:
         return shape, args[0].dtype
     small_args, small_kwargs = map_tensors(

@@ -69,6 +69,20 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_sole_holder(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor lies in it any more."""
+    return torch._C._storage_Use_Count(storage._cdata) == 1
+
+
+def lazy_clone(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that shares the memory until either is written to. Then all the storage is copied."""
+    return tensor._lazy_clone()
+
+
+def is_lazy_clone(tensor: torch.Tensor) -> bool:
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
 def writes(tensor: torch.Tensor) -> int:
     """How often it has been changed in place."""
     return tensor._version

@@ -1,7 +1,7 @@
 """Optimizer steps, each as if on one worker's own parameters."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ class OwnOptimizers:
         self.model = model
         self.rates = rates
 
-    def step(self, updates: Sequence[Update]) -> None:
+    def step(self, updates: Iterable[Update]) -> None:
         for replica, flat, grads, rate in updates:
             optimizers, params, owners, groups = self._own(replica, flat)
             only_read = all(map(_only_reads, optimizers))
@@ -86,7 +86,7 @@ class SharedOptimizer:
         self.rate = self.group["lr"]
         self.only_reads = _only_reads(optimizer)
 
-    def step(self, updates: Sequence[Update]) -> None:
+    def step(self, updates: Iterable[Update]) -> None:
         by_rate = defaultdict(list)
         for replica, flat, grads, rate in updates:
             flat.grad = grads if self.only_reads else grads.clone()

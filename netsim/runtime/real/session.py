@@ -20,6 +20,7 @@ from netsim.runtime.real.roll_call import roll_call
 from netsim.runtime.real.store import SharedStore
 from netsim.runtime.real.wire import Rendezvous
 from netsim.runtime.setup import Setup
+from netsim.training.large import in_own_memory
 
 Ring = tuple[int, ...]
 SWITCH_INTERVAL = 2e-4  # Python's own 5 ms would hold up the threads that pass messages on
@@ -121,6 +122,8 @@ class Session:
         now = self.now()
         if len(call.group.ranks) == 1:
             return Handle().settle(results({call.rank: call})[call.rank])
+        if call.op:
+            call.payload = in_own_memory(call.payload)
         if call.schedule not in (None, "ring"):
             self.job.note(
                 f"All-reduce ran on the library's own schedule, not as a {call.schedule}."

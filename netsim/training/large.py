@@ -1,0 +1,46 @@
+"""Spares large tensors their copies and their fresh pages, each of which is a page fault."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from netsim.training.torch_internals import is_lazy_clone, is_sole_holder, lazy_clone
+
+LARGE_BYTES = 2**20
+BLOCK = 2**17  # elements; in 64 bits they stay in the cache
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy. A large one on the CPU takes memory only once it or the original changes."""
+    if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu and tensor.is_contiguous():
+        with suppress(RuntimeError):  # the memory is not torch's own, but such as NumPy's
+            return lazy_clone(tensor.detach())
+    return tensor.detach().clone()
+
+
+def in_own_memory(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of `copy_on_write` as a plain tensor, for code that writes to its address."""
+    return tensor.clone() if is_lazy_clone(tensor) else tensor
+
+
+def reusing(storage: torch.UntypedStorage | None, like: torch.Tensor) -> torch.Tensor:
+    """`torch.empty_like`, in this storage if it fits and nobody else holds it."""
+    if storage is None or storage.nbytes() != like.nbytes or not is_sole_holder(storage):
+        return torch.empty_like(like)
+    return like.new_empty(0).set_(storage)
+
+
+def blocks(flat: torch.Tensor) -> Iterator[slice]:
+    """Its parts, so that arithmetic on them needs no large temporary. A GPU takes it whole."""
+    size = BLOCK if flat.is_cpu else max(1, len(flat))
+    return (slice(start, start + size) for start in range(0, len(flat), size))
+
+
+def keep_freed_memory() -> None:
+    """Spare each step the page faults of taking its memory from the system afresh.
+
+    glibc keeps free memory up to twice the largest block that it has seen freed, for blocks of up
+    to 32 MiB (mallopt(3), M_MMAP_THRESHOLD). So free one. Its pages are never touched.
+    """
+    torch.empty(31 * 2**20, dtype=torch.uint8, device="cpu")
