@@ -5,9 +5,9 @@ import os
 import site
 import sys
 import sysconfig
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from netsim.rundata.provenance import versions
 Stamps = dict[str, list[int] | None]  # by path: the size and the time of the last change
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-_listening = threading.local()
+_LISTENERS: ContextVar[Sequence[tuple[Stamps, set[str]]]] = ContextVar("listeners", default=())
 
 
 @cache
@@ -53,11 +53,11 @@ def stamp(path: str) -> list[int] | None:
 
 @contextmanager
 def files_read(earlier: Stamps | None = None) -> Iterator[Stamps]:
-    """The user's files that this thread has read so far, and has not written, and the `earlier`."""
+    """The user's files that this context has read so far and not written, and the `earlier`."""
     _listen()
     read: Stamps = {}
     written: set[str] = set()
-    listeners = [*getattr(_listening, "listeners", ()), (read, written)]
+    listeners = [*_LISTENERS.get(), (read, written)]
     for files, _ in listeners:
         files.update(earlier or {})
     with _heard_by(listeners):
@@ -71,12 +71,11 @@ def unheard() -> AbstractContextManager[None]:
 
 @contextmanager
 def _heard_by(listeners: list[tuple[Stamps, set[str]]]) -> Iterator[None]:
-    before = getattr(_listening, "listeners", [])
-    _listening.listeners = listeners
+    before = _LISTENERS.set(listeners)
     try:
         yield
     finally:
-        _listening.listeners = before
+        _LISTENERS.reset(before)
 
 
 @cache
@@ -85,7 +84,7 @@ def _listen() -> None:
 
 
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
-    if event != "open" or not (listeners := getattr(_listening, "listeners", None)):
+    if event != "open" or not (listeners := _LISTENERS.get()):
         return
     if isinstance(arguments[0], int):
         return

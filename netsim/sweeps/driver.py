@@ -118,10 +118,7 @@ def drive(
 def _runner(cells: list[Cell], folder: Folder | None, client: Any) -> Iterator[Local | Remote]:
     if folder is not None:
         folder.add(cells)
-    if client is None:
-        yield Local(folder)
-        return
-    runner = Remote(client, cells, folder)
+    runner = Local(folder) if client is None else Remote(client, cells, folder)
     try:
         yield runner
     finally:

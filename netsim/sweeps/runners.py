@@ -1,4 +1,4 @@
-"""Where cells are computed: one after another in this process, or on a Dask cluster."""
+"""Where cells are computed: in this process, or on a Dask cluster."""
 
 import asyncio
 import queue
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from netsim.results.run import Run
 from netsim.resuming.sources import is_library, software
 from netsim.sweeps.folder import Folder
 from netsim.sweeps.grid import Cell
+from netsim.sweeps.pool import Pool
 from netsim.sweeps.work import CellResult, compute, detached, failure
 
 CONNECT_SECONDS = 10
@@ -27,10 +29,11 @@ _SENT_ONCE_FROM = 100_000  # bytes; a smaller argument travels with each cell
 
 
 class Local:
-    """Computes a cell when its outcome is asked for."""
+    """Computes cells when an outcome is asked for: small ones side by side, others in turn."""
 
     def __init__(self, folder: Folder | None) -> None:
         self._folder = folder
+        self._pool = Pool()
         self._waiting: deque[tuple[Cell, Run | None]] = deque()
 
     def start(self, cell: Cell, base: Run | None) -> None:
@@ -38,10 +41,23 @@ class Local:
         (self._waiting.appendleft if base else self._waiting.append)((cell, base))
 
     def finished(self) -> tuple[Cell, CellResult]:
-        cell, base = self._waiting.popleft()
-        saved = self._folder and self._folder.find(cell)  # another sweep may have got there first
-        folder = self._folder.unfinished(cell) if self._folder else None
-        return cell, saved or compute(cell, base, folder)
+        while self._waiting:
+            cell, base = self._waiting[0]
+            pooled = base is None and self._pool.takes(cell)
+            if self._pool and base is None and not pooled:
+                break
+            self._waiting.popleft()
+            if saved := self._folder and self._folder.find(cell):  # another sweep got there first
+                return cell, saved
+            folder = self._folder.unfinished(cell) if self._folder else None
+            if not (pooled and (self._pool or self._waiting)):
+                return cell, compute(cell, base, folder)
+            self._pool.add(cell, partial(compute, cell, None, folder))
+        return self._pool.finished()
+
+    def cancel(self) -> None:
+        """Abandon the cells that are under way."""
+        self._pool.close()
 
 
 class Remote:

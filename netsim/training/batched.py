@@ -2,8 +2,9 @@
 
 import random
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -155,6 +156,12 @@ class BatchedPasses:
         for old, new in zip(inputs, buffers, strict=False):  # the model may have replaced one
             old.copy_(new.detach())
         torch.cat([grad.reshape(len(flats), -1) for grad in grads], dim=1, out=all_grads)
+
+
+# How this context's runs get their passes. A sweep joins those of several cells.
+BROKER: ContextVar[Callable[[BatchedPasses, Request], list[Tensor]]] = ContextVar(
+    "BROKER", default=BatchedPasses.__call__
+)
 
 
 def _is_static(passes: Passes) -> bool:

@@ -66,6 +66,8 @@ def leaves(tree: object) -> list[Any]:
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
+    if type(tree) is list and all(isinstance(each, torch.Tensor) for each in tree):  # most batches
+        return list(tree)
     return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 

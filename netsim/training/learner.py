@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from netsim.training.batched import BatchedPasses
+from netsim.training.batched import BROKER, BatchedPasses
 from netsim.training.batches import own_copy, stack
 from netsim.training.containers import map_tensors
 from netsim.training.counting import trainable
@@ -257,7 +257,7 @@ class TorchLearner:
         flats, names = [self.params(each) for each in replicas], self.batched.buffer_names
         buffers = [torch.stack([each.buffers[name] for each in replicas]) for name in names]
         seeds = [self._pass_seed(each) for each in replicas]
-        losses, grads, *buffers = self.batched(Request(flats, batch, buffers, seeds))
+        losses, grads, *buffers = BROKER.get()(self.batched, Request(flats, batch, buffers, seeds))
         for name, rows in zip(names, buffers, strict=True):
             for replica, row in zip(replicas, rows, strict=True):
                 replica.buffers[name] = row.clone()

@@ -13,6 +13,7 @@ from netsim.training.large import LARGE_BYTES
 from netsim.training.precision import widened
 from netsim.training.task import Task, autocast
 from netsim.training.torch_internals import buffer_slots, parameter_slots
+from netsim.training.workload import Workload
 
 CPU_BATCHING_BYTES = 2**28  # beyond this a batched pass gains nothing and only takes memory
 GPU_BATCHING_SHARE = 1 / 4  # of its memory; the rest is for the workers' state and the data
@@ -112,12 +113,16 @@ class Passes:
 
         It never depends on how much is free, since another number would round differently.
         """
-        workload = self.task.workload
-        each = 2 * workload.activation_bytes + 3 * workload.parameter_bytes
+        each = pass_bytes(self.task.workload)
         if self.device.type == "cuda":
             total = torch.cuda.get_device_properties(self.device).total_memory
             return int(total * GPU_BATCHING_SHARE // each)
         return int(CPU_BATCHING_BYTES // each)
+
+
+def pass_bytes(workload: Workload) -> float:
+    """The memory that one worker takes in a batched pass."""
+    return 2 * workload.activation_bytes + 3 * workload.parameter_bytes
 
 
 @contextmanager

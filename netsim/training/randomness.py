@@ -42,12 +42,27 @@ def private_randomness(seed: int, device: torch.device | None = None) -> Iterato
         np.random.set_state(numpy_state)
 
 
+class GlobalStates:
+    """Where the global generators of torch's CPU, Python and NumPy stand."""
+
+    def __init__(self) -> None:
+        kind, key, *position = np.random.get_state()
+        self._numpy: Any = kind, np.asarray(key).tolist(), *position  # a list is quicker to set
+        self._torch = torch.get_rng_state()
+        self._python = random.getstate()
+
+    def restore(self) -> None:
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        random.setstate(self._python)
+
+
 class Draws:
     """Within it the global generators go on from where they stood when it was last left."""
 
     def __init__(self, seed: int) -> None:
         with private_randomness(seed):
-            self._states = _global_states()
+            self._states = GlobalStates()
 
     def __enter__(self) -> None:
         self._swap()
@@ -56,14 +71,8 @@ class Draws:
         self._swap()
 
     def _swap(self) -> None:
-        (for_torch, for_python, for_numpy), self._states = self._states, _global_states()
-        torch.set_rng_state(for_torch)
-        random.setstate(for_python)
-        np.random.set_state(for_numpy)
-
-
-def _global_states() -> tuple[Any, ...]:
-    return torch.get_rng_state(), random.getstate(), np.random.get_state()
+        other, self._states = self._states, GlobalStates()
+        other.restore()
 
 
 @contextmanager

@@ -19,9 +19,10 @@ class Request(NamedTuple):
 
     def form(self) -> Hashable:
         """Equal for requests that differ only in their values and their number of workers."""
-        keys = tuple(key for key, _ in nested_entries(self.batch))
-        tensors = tensors_in(self.batch)
-        return keys, *((each.shape[1:], each.stride(), each.dtype) for each in tensors)
+        return tuple(
+            (key, each.shape[1:], each.stride(), each.dtype) if isinstance(each, Tensor) else key
+            for key, each in nested_entries([self.batch])
+        )
 
     def rows(self, chosen: list[int]) -> "Request":
         return Request(

@@ -12,7 +12,7 @@ from netsim.training.optimizers import build_optimizers, groups_of, whole_optimi
 from netsim.training.rates import Rate, Rates
 from netsim.training.replica import Replica
 from netsim.training.task import Task
-from netsim.training.torch_internals import has_step_hooks
+from netsim.training.torch_internals import fused_adam, has_step_hooks
 
 # These treat every element alike, so a flat vector steps exactly as its shaped pieces would.
 ELEMENTWISE = (optim.SGD, optim.Adam, optim.AdamW, optim.RMSprop, optim.Adamax, optim.Adadelta)
@@ -85,20 +85,27 @@ class SharedOptimizer:
         self.group = optimizer.param_groups[0]
         self.rate = self.group["lr"]
         self.only_reads = _only_reads(optimizer)
+        adam = isinstance(optimizer, optim.Adam) and not self.group["amsgrad"]
+        self.is_fused_adam = adam and self.only_reads and self.group["fused"]
 
     def step(self, updates: Iterable[Update]) -> None:
         by_rate = defaultdict(list)
         for replica, flat, grads, rate in updates:
-            flat.grad = grads if self.only_reads else grads.clone()
-            self.optimizer.state[flat] = self.state(replica, flat)[0]
-            by_rate[rate].append(flat)
-        for rate, flats in by_rate.items():
-            self.group["params"] = flats
+            by_rate[rate].append((flat, grads, self.state(replica, flat)[0]))
+        for rate, rows in by_rate.items():
+            flats, gradients, states = map(list, zip(*rows, strict=True))
             self.rates.apply(rate, self.group, self.name, self.rate)
+            if self.is_fused_adam and all(states):  # the first step makes the state
+                fused_adam(self.group, flats, gradients, states)
+                continue
+            for flat, grads, state in rows:
+                flat.grad = grads if self.only_reads else grads.clone()
+                self.optimizer.state[flat] = state
+            self.group["params"] = flats
             self.optimizer.step()
             for flat in flats:
                 flat.grad = None
-        self.optimizer.state.clear()
+            self.optimizer.state.clear()
 
     def state(self, replica: Replica, flat: torch.Tensor) -> list[dict[str, Any]]:
         """The worker's live optimizer state, as one dict."""
