@@ -105,6 +105,11 @@ def dimension(name: str, values: object) -> Dimension:
     return Choices(tuple(listed), False)
 
 
+def blind_trials(space: dict[str, Dimension]) -> int:
+    """How many places `suggest` gives before it looks at any score."""
+    return len(space) + 2
+
+
 def suggest(space: dict[str, Dimension], tried: list[Places], scores: list[float]) -> Places | None:
     """A place that is new, or None. It follows from the arguments alone, so a search can resume.
 
@@ -113,7 +118,7 @@ def suggest(space: dict[str, Dimension], tried: list[Places], scores: list[float
     if not space:
         return None if tried else {}
     finite = {score for score in scores if score < math.inf}
-    if len(tried) > len(space) + 1 and len(finite) > 1:
+    if len(tried) >= blind_trials(space) and len(finite) > 1:
         places = _most_promising(space, tried, scores)
         if places not in tried:
             return places

@@ -14,7 +14,7 @@ from netsim import checks, limits
 from netsim.rundata.labels import checked_target
 from netsim.sweeps.driver import Outcomes, Work, cells_of, check_cells, drive
 from netsim.sweeps.grid import Cell
-from netsim.sweeps.space import Dimension, Places, dimension, suggest
+from netsim.sweeps.space import Dimension, Places, blind_trials, dimension, suggest
 from netsim.sweeps.table import tidy
 from netsim.training.task import Task
 
@@ -35,6 +35,11 @@ class _Search:
     def cells(self, places: Places, built: dict[Hashable, Any]) -> list[Cell]:
         values = {name: each.value(places[name]) for name, each in self.space.items()}
         return [cell.changed(values, built) for cell in self.seeds]
+
+    def score(self, outcomes: Outcomes, minimize: str | None, target_loss: float | None) -> None:
+        """Score the trials that have no score yet. One that is unfinished is the worst."""
+        for cells in self.trials[len(self.scores) :]:
+            self.scores.append(_score(tidy(cells, outcomes, target_loss), minimize))
 
 
 def tune(
@@ -85,7 +90,9 @@ def tune(
     _check_ends(searches, remote=client is not None)
     checks.extra("optuna", "tune")
     batches = partial(_batches, searches, trials, minimize, target_loss)
-    work = Work("tune", trials * len(cells), batches, partial(_table, searches, target_loss))
+    work = Work(
+        "tune", trials * len(cells), batches, partial(_table, searches, minimize, target_loss)
+    )
     table = drive(work, folder, client, progress)
     edges = (name for names in table["at_edge"] if names for name in names.split(", "))
     if names := ", ".join(dict.fromkeys(edges)):
@@ -141,17 +148,21 @@ def _batches(
     target_loss: float | None,
     outcomes: Outcomes,
 ) -> Iterator[list[Cell]]:
-    """One trial of every search at a time, so that an interruption leaves them equally tuned."""
-    for _ in range(trials):
-        begun = []
-        for search in searches:
+    """One trial of every search at a time, so that an interruption leaves them equally tuned.
+
+    The first few need no scores, so they are one batch, whose cells can run side by side.
+    """
+    together = min([trials, *(blind_trials(search.space) for search in searches if search.space)])
+    for count in [together] + [1] * (trials - together):
+        cells = []
+        for search in count * searches:
             if (places := suggest(search.space, search.places, search.scores)) is not None:
                 search.trials.append(search.cells(places, {}))
                 search.places.append(places)
-                begun.append(search)
-        yield [cell for search in begun for cell in search.trials[-1]]
-        for search in begun:
-            search.scores.append(_score(tidy(search.trials[-1], outcomes, target_loss), minimize))
+                cells += search.trials[-1]
+        yield cells
+        for search in searches:
+            search.score(outcomes, minimize, target_loss)
 
 
 def _score(rows: pd.DataFrame, minimize: str | None) -> float:
@@ -165,9 +176,12 @@ def _score(rows: pd.DataFrame, minimize: str | None) -> float:
     return float(score) if math.isfinite(score) else math.inf
 
 
-def _table(searches: list[_Search], target_loss: float | None, outcomes: Outcomes) -> pd.DataFrame:
+def _table(
+    searches: list[_Search], minimize: str | None, target_loss: float | None, outcomes: Outcomes
+) -> pd.DataFrame:
     cells, marks = [], []
     for search in searches:
+        search.score(outcomes, minimize, target_loss)
         lowest = min(search.scores, default=math.inf)
         winner = search.scores.index(lowest) if lowest < math.inf else None
         for trial, (places, own) in enumerate(zip(search.places, search.trials, strict=False)):

@@ -96,8 +96,8 @@ call(a.diloco(every=2, compress="top-k"))(folder=sys.argv[1], save_every="0 s", 
         unbroken = simulate()
         whole = sum(passes)
         assert_same_run(resume(simulate, tmp_path), unbroken)
-    # Four workers skip ten steps each. The checks take two passes.
-    assert sum(passes) - whole <= whole - 4 * 10 + 2
+    # The workers skip ten steps, each of one batched pass. The checks take two passes.
+    assert sum(passes) - whole <= whole - 10 + 2
 
 
 def test_ctrl_c_saves_in_the_middle_of_a_round(tmp_path, monkeypatch):
