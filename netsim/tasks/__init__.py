@@ -1,5 +1,6 @@
 """Ready-made tasks. None needs a download."""
 
+from netsim.tasks.code import bigram_loss, code_gpt
 from netsim.tasks.experts import char_moe
 from netsim.tasks.huggingface import fine_tune
 from netsim.tasks.huggingface_configs import from_config
@@ -12,9 +13,11 @@ from netsim.tasks.text import char_gpt
 from netsim.tasks.transformers import bloom, llama, transformer
 
 __all__ = [
+    "bigram_loss",
     "bloom",
     "char_gpt",
     "char_moe",
+    "code_gpt",
     "digits",
     "dirichlet",
     "fine_tune",
