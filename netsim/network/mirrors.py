@@ -74,9 +74,8 @@ class Mirrors:
         if not mirrored.carried.keys().isdisjoint(other.carried.keys()):
             met = [[other.carried.get(link, 0.0) for link in each] for each in mirrored.columns]
             _require_equal(mirrored.ranks, np.array(met).reshape(-1, len(mirrored.ranks)).T)
-            pairs = zip(mirrored.columns, met, strict=True)
-            if any(weights[0] and links[0] not in other.weights for links, weights in pairs):
-                raise Unequal(mirrored.ranks)  # the other competes for that link somewhere else
+            if type(other) is MirroredLoad and not _meet_in_the_open(mirrored, other):
+                raise Unequal(mirrored.ranks)
         mirrored.fits_beside.add(other)
 
     def _phase(self, phase: Phase, ranks: tuple[int, ...], shifts: Ints) -> Phase:
@@ -174,6 +173,15 @@ def numbered(values: Sequence[Hashable]) -> Ints:
     distinct = {id(each): each for each in values}
     by_id = {key: numbers.setdefault(each, len(numbers)) for key, each in distinct.items()}
     return np.array([by_id[id(each)] for each in values])
+
+
+def _meet_in_the_open(load: MirroredLoad, other: MirroredLoad) -> bool:
+    """Whether they compete for each link that both use, or for an earlier one that is like it."""
+    unseen = load.weights.keys() & other.carried.keys() - other.weights.keys()
+    for first, *rest in other.columns if unseen else ():
+        if first in load.weights:
+            unseen.difference_update(link for link in rest if link > first)
+    return not unseen
 
 
 def _pattern(rows: Ints) -> Ints:

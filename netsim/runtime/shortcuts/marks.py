@@ -49,6 +49,7 @@ class Mark:
         self.elapsed = clock.elapsed
         self.steps = _steps(recovery)
         self.pacer = pacer.rank
+        self.progress = pacer.share
         self.waits, pending = _pending(machine)
         live = [recovery.backends[rank] for rank in self.steps]
         lost = tuple(job.accounts.lost[rank] for rank in self.steps)
@@ -98,7 +99,8 @@ class Mark:
         first, change = first[differing], second[differing] - first[differing]
         same = abs(change) <= SAME * abs(first) + self._rounding(later.now)
         same |= abs(change - (later.now - self.now)) <= self._rounding(later.now)
-        same |= abs(change - self.share_until(later)) <= self._rounding(1.0)
+        for share in self.share_until(later), later.progress - self.progress:
+            same |= abs(change - share) <= self._rounding(1.0)
         steps = later.steps[self.pacer] - self.steps[self.pacer]
         counts = zip(before.counts, after.counts, strict=True)
         return bool(same.all()) and {new.steps - old.steps for old, new in counts} <= {0, steps}
