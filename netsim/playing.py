@@ -1,6 +1,7 @@
 """Plays a Setup on the simulated clock."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext, suppress
 
@@ -70,9 +71,11 @@ def _played(world: World, monitor: Monitor) -> RunData:
         return build(outcome, monitor.notes())
 
 
-def play_shapes(setup: Setup) -> RunData:
+def play_shapes(setup: Setup, most_stretches: float = math.inf) -> RunData:
     """A shapes-only run that is of no use in part, so Ctrl-C is passed on."""
-    run = play(setup, Monitor())
+    monitor = Monitor()
+    monitor.most_stretches = most_stretches
+    run = play(setup, monitor)
     if run.status == "interrupted":
         raise KeyboardInterrupt
     return run

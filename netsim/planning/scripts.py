@@ -5,8 +5,9 @@ import textwrap
 
 from netsim.planning.absences import DAY
 from netsim.planning.candidates import Candidate
+from netsim.planning.effort import affordable_steps, seconds_with_shortcuts
 from netsim.planning.question import unnamed
-from netsim.planning.rehearsal import affordable_steps, crashes_until
+from netsim.planning.rehearsal import crashes_until
 from netsim.planning.source import NotWritable, cluster_source
 from netsim.rundata.source import algorithm_source
 
@@ -71,7 +72,8 @@ def _steps(candidate: Candidate) -> int:
     scheme, churn = candidate.scheme, candidate.question.churn
     if churn and candidate.simulated:
         return candidate.simulated
-    if affordable_steps(scheme, PATIENCE) >= candidate.steps:
+    skips = not churn and seconds_with_shortcuts(scheme) <= PATIENCE
+    if skips or affordable_steps(scheme, PATIENCE) >= candidate.steps:
         return candidate.steps
     return max(scheme.every, affordable_steps(scheme, PATIENCE if churn else GLANCE))
 

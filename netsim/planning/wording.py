@@ -121,7 +121,9 @@ def assumptions(
     question, layout = best.question, best.scheme.layout
     power, price = cost_of(best, prices).assumptions
     checked = f"{best.simulated:,} of the best plan's {best.steps:,} steps were simulated on shapes"
-    if not best.simulated:
+    if best.simulated == best.steps:
+        checked = f"All of the best plan's {best.steps:,} steps were simulated on shapes"
+    elif not best.simulated:
         checked = (
             "The best plan is estimated from its passes and its transfers, and was not simulated"
         )

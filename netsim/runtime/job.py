@@ -56,6 +56,7 @@ class Job:
         advance: Called with the number of batches that have just been trained on.
         on_round: Called where a worker could be evaluated, with whether it is synced.
         on_nested_step: Called where nest's inner algorithm begins a step.
+        stretches: How often a GPU has really gone through a step, or through several at once.
         glances: How often the algorithm has asked for the step, its progress or the time.
         period: The steps after which every phase that it has asked for comes round.
         nested_period: The same for nest's inner algorithm alone.
@@ -98,6 +99,7 @@ class Job:
         self.advance: Callable[[int], None] = lambda steps: None
         self.on_round: Callable[[WorkerState, bool], None] = lambda state, synced: None
         self.on_nested_step: Callable[[WorkerState], None] = lambda state: None
+        self.stretches = 0
         self.glances = 0
         self.period = self.nested_period = 1
         self._replicas: dict[int, Ranks] = {}

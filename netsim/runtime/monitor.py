@@ -1,5 +1,6 @@
 """The user's side of a running job: the progress bar, the callback, Ctrl-C and SIGTERM."""
 
+import math
 import multiprocessing
 import signal
 import sys
@@ -15,6 +16,7 @@ from netsim.runtime.evaluation import Point
 from netsim.runtime.job import Job
 
 Callback = Callable[[dict[str, float]], object]
+TOO_LONG = "it would have taken too long to simulate"
 _DEFAULTS: Mapping[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
     signal.SIGTERM: signal.SIG_DFL,
@@ -54,6 +56,7 @@ class Monitor:
 
     Attributes:
         interruption: "Ctrl-C" or "SIGTERM", once one has come.
+        most_stretches: The job's `stretches` after which a simulation is given up as TOO_LONG.
     """
 
     def __init__(
@@ -65,6 +68,7 @@ class Monitor:
         self.callback = callback
         self.interruption = ""
         self.patient = patient
+        self.most_stretches = math.inf
         self._bar: Any = None
         self._caught: list[signal.Signals] = []
         self._timer: threading.Timer | None = None

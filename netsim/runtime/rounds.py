@@ -121,6 +121,7 @@ class Rounds:
         job, state = self._job, self._state
         if loss is not None:
             job.curves.trained([job.step_of(state) + 1], [loss.detach()], [job.weights[state.rank]])
+        job.stretches += 1
         state.steps += steps
         state.claimed = max(0, state.claimed - steps)
         job.accounts.took(state.rank, steps)

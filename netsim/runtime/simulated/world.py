@@ -8,7 +8,7 @@ from netsim.runtime.cheating import check_cheats
 from netsim.runtime.errors import Deadlock, Halt
 from netsim.runtime.evaluation import Arrival
 from netsim.runtime.job import Job
-from netsim.runtime.monitor import Monitor
+from netsim.runtime.monitor import TOO_LONG, Monitor
 from netsim.runtime.outcome import Ending, Outcome, Traffic, conclude, last_stand
 from netsim.runtime.setup import Setup
 from netsim.runtime.shortcuts.cycles import Cycles
@@ -138,6 +138,8 @@ class World:
                 raise machine.failure
             if cycles is not None and cycles.due:
                 cycles.look()
+            if machine.job.stretches > monitor.most_stretches:
+                raise Halt("stopped", TOO_LONG)
             if self._observer is not None:
                 self._observer.pause()
             elif monitor.interruption:
