@@ -1,7 +1,8 @@
 """A stage with fixed neighbours, in a grid of replicas, stages and slices."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -76,7 +77,9 @@ class Pipe:
         if self._sharded:
             gpu.once("sharded", lambda: check_sliceable(gpu, "shard_optimizer", "pipeline()"))
             sizes = (cut.layout(*divmod(place, tensor)).size for place in range(width))
-            gpu.shares_evenly(width, len(self.copies), sizes)
+            gpu.shares_evenly(width, len(self.copies), (size % len(self.copies) for size in sizes))
+        if tensor > 1:
+            gpu.shares_evenly(1, tensor, _unlike_slices(cut))
         held = cut.microbatches * cut.interleave
         if in_flight is not None:
             held = max(1, min(held, checks.whole(in_flight, "in_flight") - self.stage))
@@ -198,6 +201,13 @@ def grid(
         interleave,
     )
     return gpu.once(("cut", *settings), partial(cut_model, workload, task, *settings))
+
+
+def _unlike_slices(cut: Cut) -> Iterator[int]:
+    """Those whose weights differ in shape from the slice's before, as where heads don't divide."""
+    for stage, piece in product(range(cut.depth), range(1, cut.tensor)):
+        if cut.layout(stage, piece).shapes != cut.layout(stage, piece - 1).shapes:
+            yield piece
 
 
 def order(cut: Cut, stage: int, alternates: bool) -> Iterable[tuple[bool, int, int]]:

@@ -80,7 +80,7 @@ class Shard:
         )
         gpu.hold(part)
         if sharding.bounds is None:
-            gpu.shares_evenly(1, members, map(len, sharding.units))
+            gpu.shares_evenly(1, members, (len(unit) % members for unit in sharding.units))
         self._weights: dict[int, torch.Tensor] = {}
         self._grads: torch.Tensor | None = None  # that no reduction has taken yet
         self._losses: list[torch.Tensor] = []

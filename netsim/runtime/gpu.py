@@ -78,14 +78,13 @@ class Gpu:
         self.replica.part = part
         self._job.divide(self._job.division._replace(streams=part.streams))
 
-    def shares_evenly(self, stride: int, length: int, sizes: Iterable[int]) -> None:
-        """So many GPUs, `stride` ranks apart, do the same work on pieces of tensors of these sizes.
+    def shares_evenly(self, stride: int, length: int, breaks: Iterable[int]) -> None:
+        """So many GPUs, `stride` ranks apart, do the same work on pieces of the same size.
 
-        The pieces are those of `tensor_split`. It must come before any communication.
+        At the places in `breaks`, another size begins. It must come before any communication.
         """
         if self._job.symmetry is not None and self._context.state.rank == 0:
-            breaks = frozenset(size % length for size in sizes)
-            self._job.symmetry.axes.append(Axis(stride, length, breaks))
+            self._job.symmetry.axes.append(Axis(stride, length, frozenset(breaks)))
 
     def vacate(self) -> None:
         """Own nothing of the model."""

@@ -40,15 +40,15 @@ class Symmetry:
 
     def axes_of(self, replicas: Sequence[Sequence[int]], width: int | None) -> list[Axis]:
         """`replicas` are those of a nest. One copy of the model takes `width` GPUs."""
+        assert width is not None
         size = len(self.kinds)
         if not replicas:
-            assert width is not None
             whole = Axis(width, size // width)
             return self.axes + [whole] * all(axis[:2] != whole[:2] for axis in self.axes)
         in_order = [gpu for replica in replicas for gpu in replica] == list(range(size))
         if not in_order or len(set(map(len, replicas))) > 1:
             return []
-        parts = [axis for axis in self.axes if self.within_nest and axis[:2] == (1, width)]
+        parts = [axis for axis in self.axes if self.within_nest and width % (axis.stride * axis.length) == 0]
         return [Axis(len(replicas[0]), len(replicas)), *parts]
 
     def refined(self, kinds: Mapping[int, Hashable]) -> "Symmetry":
