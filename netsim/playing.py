@@ -17,7 +17,6 @@ from netsim.runtime.simulated.world import Observer, World
 from netsim.training.randomness import isolated
 
 SHORTCUTS = True  # tests turn them off, to hold them against the plain simulation
-MOST_SPLITS = 8  # times that a run begins again because twins were not equal. Then all GPUs run.
 
 
 def play(setup: Setup, monitor: Monitor, observer: Observer | None = None) -> RunData:
@@ -27,13 +26,11 @@ def play(setup: Setup, monitor: Monitor, observer: Observer | None = None) -> Ru
     skips_cycles = SHORTCUTS and _is_regular(setup)
     symmetry = _symmetry(setup) if skips_cycles else None
     with alone, monitor, collection:
-        for _ in range(MOST_SPLITS) if symmetry else ():
-            assert symmetry is not None
+        while True:
             try:
                 return _played(World(setup, monitor, observer, skips_cycles, symmetry), monitor)
             except Unequal as unequal:
-                symmetry = symmetry.refined(unequal.kinds)
-        return _played(World(setup, monitor, observer, skips_cycles), monitor)
+                symmetry = symmetry and symmetry.refined(unequal.kinds)
 
 
 def _is_regular(setup: Setup) -> bool:
@@ -54,9 +51,12 @@ def _symmetry(setup: Setup) -> Symmetry | None:
         return None
     cluster = setup.cluster
     struck = {node for fault in setup.faults for node in victims(fault, len(cluster.nodes))}
-    apart = [rank if node in struck else -1 for rank, node in enumerate(cluster.node_of)]
+    apart = [node if node in struck else -1 for node in cluster.node_of]
+    ranks = frozenset(rank for rank, node in enumerate(apart) if node >= 0)
     kinds = zip(numbered(cluster.devices).tolist(), setup.batches, apart, strict=True)
-    return Symmetry(numbered(list(kinds)), treats_parts_alike(setup.algorithm) and not struck)
+    return Symmetry(
+        numbered(list(kinds)), ranks, treats_parts_alike(setup.algorithm) and not struck
+    )
 
 
 def _played(world: World, monitor: Monitor) -> RunData:

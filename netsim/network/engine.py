@@ -8,13 +8,13 @@ from typing import Any
 import simpy
 from numpy.typing import ArrayLike
 
-from netsim import checks
 from netsim.network.agenda import Agenda
 from netsim.network.changes import ChangingRates
 from netsim.network.cluster import Cluster
 from netsim.network.collectives import SCHEDULES
 from netsim.network.counters import ByteCounters
 from netsim.network.crowds import Crowds
+from netsim.network.cuts import Cuts
 from netsim.network.mirrors import Mirrors
 from netsim.network.planner import Planner, Replica
 from netsim.network.plans import Load, TransferPlan
@@ -55,8 +55,7 @@ class Network:
         self._draws: dict[Hashable, int] = {}
         self._moving: dict[Transfer, None] = {}
         self._stalled: dict[Transfer, Callable[[Transfer], None]] = {}  # with how each goes on
-        self._cuts: dict[int, frozenset[object]] = {}  # by node: the cuts that set it apart
-        self._sides: dict[object, frozenset[int]] = {}
+        self._cuts = Cuts(len(cluster.nodes))
 
     def send(
         self,
@@ -120,15 +119,8 @@ class Network:
 
     def cut(self, nodes: Iterable[int]) -> object:
         """Part these nodes from all others, until `mend` gets the token that this returns."""
-        side, token = frozenset(nodes), object()
-        for node in side:
-            if checks.whole(node, "a node to cut", 0) >= len(self.cluster.nodes):
-                raise ValueError(
-                    f"there is no node {node}; the last is {len(self.cluster.nodes) - 1}"
-                )
-        self._sides[token] = side
-        for node in side:
-            self._cuts[node] = self._cuts.get(node, frozenset()) | {token}
+        side = frozenset(nodes)
+        token = self._cuts.add(side)
         for transfer in [each for each in self._moving if not side.isdisjoint(each.plan.nodes)]:
             if self._severed(transfer):
                 self._halt(transfer)
@@ -137,11 +129,7 @@ class Network:
 
     def mend(self, token: object) -> None:
         """Undo one cut."""
-        side = self._sides.pop(token, frozenset())
-        for node in side:
-            self._cuts[node] -= {token}
-            if not self._cuts[node]:
-                del self._cuts[node]
+        side = self._cuts.remove(token)
         for transfer in [each for each in self._stalled if not side.isdisjoint(each.plan.nodes)]:
             if not self._severed(transfer):
                 transfer.entry = self._agenda.at(
@@ -227,7 +215,7 @@ class Network:
 
     def _flow(self, transfer: Transfer) -> None:
         now, phase = self.env.now, transfer.phase
-        if self._cuts and self._severed(transfer):
+        if self._cuts.any and self._severed(transfer):
             self._stalled[transfer] = self._flow
         elif transfer.left <= 0:
             transfer.entry = self._agenda.at(now, self._next, transfer)
@@ -286,7 +274,7 @@ class Network:
             gone()
 
     def _arrive(self, transfer: Transfer) -> None:
-        if self._cuts and self._severed(transfer):
+        if self._cuts.any and self._severed(transfer):
             self._stalled[transfer] = self._arrive
             return
         del transfer.queue.flying[transfer]
@@ -376,7 +364,7 @@ class Network:
         self._sharing.stale[transfer] = None
 
     def _severed(self, transfer: Transfer) -> bool:
-        return len({self._cuts.get(node) for node in transfer.plan.nodes}) > 1
+        return self._cuts.part(transfer.plan.nodes)
 
     def _progress(self) -> Iterator[tuple[Load, float]]:
         for queue in self._queues.values():

@@ -121,8 +121,10 @@ class Job:
         """Made on first use, by when the first GPU's algorithm has divided the model."""
         if self.symmetry is None:
             return Twins(self.size)
-        part = self.states[0].replica.part
-        axes = self.symmetry.axes_of(self.division.replicas, part.count if part else 1)
+        first, returns = self.states[0], sum(each.back is not None for each in self.setup.faults)
+        width = (first.replica.part and first.replica.part.count) or 1
+        donors = len(self.setup.faults) + returns + 1 if returns and first.round else 0
+        axes = self.symmetry.axes_of(self.division.replicas, width, donors)
         twins = Twins(self.size, self.symmetry.kinds, axes)
         self.accounts.speak_for(twins.count)
         self.ledger.share(self.size // len(twins.leaders(range(self.size))))

@@ -16,6 +16,7 @@ class Ledger:
         nested_steps: The number of the step that each GPU of a `nest` is in, or else 0.
         skipped: The seconds that the clock which it is told of has left out.
         listeners: Lists that get every span, kept or not.
+        count: Of those.
     """
 
     def __init__(self, workers: int) -> None:
@@ -28,7 +29,8 @@ class Ledger:
         self.booked_until = [0.0] * workers
         self.skipped = 0.0
         self.listeners: dict[object, list[Logged]] = {}
-        self._copies = 1
+        self.count = 0
+        self.copies = 1
         self._limit = MOST_SPANS
 
     def computed(self, rank: int, start: float, end: float, label: str) -> None:
@@ -47,13 +49,8 @@ class Ledger:
 
     def share(self, copies: int) -> None:
         """Each span will stand for about so many."""
-        self._copies = copies
+        self.copies = copies
         self._limit = MOST_SPANS // copies
-
-    @property
-    def seen(self) -> int:
-        """About how many spans there have been."""
-        return len(self.spans) * self.stride * self._copies
 
     def copy(self, leaders: Sequence[int]) -> None:
         """Each worker has spent its time as its leader has."""
@@ -68,6 +65,7 @@ class Ledger:
         """Put something on the timeline."""
         number = self.nested_steps[rank] or self.rounds[rank]
         span = rank, kind, start + self.skipped, end + self.skipped, label, number
+        self.count += 1
         if self.listeners:
             self._tell([(span, bool(self.nested_steps[rank]))])
         if number <= FIRST_ROUNDS or not number % self.stride:
@@ -104,6 +102,7 @@ class Ledger:
             shift = repeat * seconds
             added.append(((rank, kind, start + shift, end + shift, label, number), nested))
         self.spans += [span for span, _ in added]
+        self.count += repeats * len(log)
         self._tell(added)
         for rank, count in rounds.items():
             self.rounds[rank] += repeats * count
@@ -126,4 +125,4 @@ class Ledger:
     def _thin_out(self) -> None:
         self.stride *= 2
         self.spans = [s for s in self.spans if s[5] <= FIRST_ROUNDS or not s[5] % self.stride]
-        self._limit = max(MOST_SPANS // self._copies, 3 * len(self.spans) // 2)
+        self._limit = max(MOST_SPANS // self.copies, 3 * len(self.spans) // 2)

@@ -5,6 +5,8 @@ doubling distances (Brent, BIT 20, 1980). The steps within a round of `nest` are
 """
 
 import math
+import operator
+from typing import NamedTuple
 
 from netsim.runtime.shortcuts.jump import Cycle
 from netsim.runtime.shortcuts.marks import Mark, Visit
@@ -15,10 +17,20 @@ from netsim.runtime.state import WorkerState
 
 FEWEST_SPANS = 20_000  # A shorter run is quick, and keeps the very bits of a trained run's clock.
 LONGEST = 256  # rounds in a cycle, or times the period that the algorithm has named
-WORTH_IT = 3  # rounds that must lie ahead with no change in sight
+WORTH_IT = 3  # rounds that must lie ahead with no change in sight, besides those that pay for this:
+PROOF = 60  # the spans that could be simulated in the time that a proof takes, for each GPU
 EAGER = 8  # marks stay for up to so many rounds without a rest between them
 MOST_LOGGED = 500_000  # spans of a cycle, for each hundred GPUs
 REST = 16  # then the rests are so many times as long as the watches, which bounds their cost
+
+
+class _Counts(NamedTuple):
+    """So far, or in one round."""
+
+    seconds: float
+    steps: int
+    spans: int
+    glances: int
 
 
 class _Watch:
@@ -33,7 +45,7 @@ class _Watch:
         self._pacer: WorkerState | None = None
         self._patience = 1  # the rounds for which a mark stays
         self._left = 0  # of those, or of a rest
-        self._last = 0.0, 0, 0  # the time, the pacer's steps and the glances, one round ago
+        self._last = _Counts(0.0, 0, 0, 0)  # one round ago
         self._appointment = math.inf
 
     def see(self, state: WorkerState) -> None:
@@ -46,20 +58,20 @@ class _Watch:
         machine, pacer = self._machine, self._pacer
         assert pacer is not None
         self.due = False
-        time, steps, glances = self._last
-        self._last = machine.env.elapsed, pacer.steps, machine.job.glances
+        before, self._last = self._last, self._counts(pacer)
+        round_ = _Counts(*map(operator.sub, self._last, before))
         if self._appointment != machine.env.next_appointment:
             self._appointment = machine.env.next_appointment
             self.start_over()
-        if self.mark is not None and glances != machine.job.glances:
+        if self.mark is not None and round_.glances:
             self._give_up()
         try:
             if self.mark is not None:
                 self._compare(self.mark, pacer)
             else:
                 self._left -= 1
-            free = self.mark is None and self._left <= 0 and glances == machine.job.glances
-            if free and self._is_worth_it(pacer, machine.env.elapsed - time, pacer.steps - steps):
+            free = self.mark is None and self._left <= 0 and not round_.glances
+            if free and self._is_worth_it(pacer, round_):
                 self.mark = Mark(machine, self._recovery, pacer)
                 self.mark.listen()
                 self._left = self._patience
@@ -67,17 +79,30 @@ class _Watch:
             self._patience = max(self._patience, 2 * EAGER)
             self._give_up()
 
-    def _is_worth_it(self, pacer: WorkerState, seconds: float, steps: int) -> bool:
-        """Judging by the latest round, which took so long."""
+    def _counts(self, pacer: WorkerState) -> _Counts:
+        job = self._machine.job
+        return _Counts(self._machine.env.elapsed, pacer.steps, job.ledger.count, job.glances)
+
+    def _is_worth_it(self, pacer: WorkerState, round_: _Counts) -> bool:
+        """Judging by the latest round."""
         clock, job = self._machine.env, self._machine.job
-        budget, soon = job.budget, clock.elapsed + WORTH_IT * seconds
+        rounds = WORTH_IT + PROOF * len(job.states) // max(1, round_.spans)
+        budget, soon = job.budget, clock.elapsed + rounds * round_.seconds
         done = budget.share_of(pacer.steps, pacer.steps * budget.weight, clock.elapsed)
-        if not pacer.alive or not done or job.ledger.seen < FEWEST_SPANS * done:
+        if (
+            not pacer.alive
+            or not done
+            or job.ledger.count * job.ledger.copies < FEWEST_SPANS * done
+        ):
             return False
         left = len(pacer.handed) if self._nested else (budget.steps or math.inf) - pacer.steps
-        if left < WORTH_IT * steps or soon > min(clock.next_appointment, budget.seconds or soon):
+        if left < rounds * round_.steps or soon > min(
+            clock.next_appointment, budget.seconds or soon
+        ):
             return False
-        return self._machine.network.rates.steady_until(clock.elapsed - seconds, soon) == soon
+        return (
+            self._machine.network.rates.steady_until(clock.elapsed - round_.seconds, soon) == soon
+        )
 
     def _compare(self, mark: Mark, pacer: WorkerState) -> None:
         job, steps = self._machine.job, pacer.steps - mark.steps[pacer.rank]
@@ -90,7 +115,7 @@ class _Watch:
             if mark.recurs_in(later):
                 self.start_over()
                 Cycle(self._machine, mark, later).skip()
-                self._last = self._machine.env.elapsed, pacer.steps, self._last[2]
+                self._last = self._counts(pacer)
                 self._left = 1
                 return
         self._left -= 1

@@ -213,7 +213,7 @@ def _class_members(kind: type) -> list[object]:
 def _built_in(value: Any) -> Sequence[object]:
     """An object of a type that is written in C."""
     kind = type(value)
-    if value is _MISSING or isinstance(value, _DESCRIPTORS) or kind.__name__ == "_tuplegetter":
+    if kind is object or isinstance(value, _DESCRIPTORS) or kind.__name__ == "_tuplegetter":
         return []
     if isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
         if not isinstance(value.__self__, types.ModuleType | None):

@@ -15,6 +15,8 @@ from netsim.network.mirrors import Unequal, numbered
 from netsim.network.routes import Ints
 from netsim.runtime.collectives import Group, checksum
 
+MOST_SPLITS = 8  # then every GPU runs
+
 
 class Axis(NamedTuple):
     """A rank's place on it is `rank // stride % length`."""
@@ -22,6 +24,7 @@ class Axis(NamedTuple):
     stride: int
     length: int
     breaks: frozenset[int] = frozenset()  # places that do other work than the one before
+    alone: frozenset[int] = frozenset()  # places that are like no other
 
 
 @dataclass
@@ -30,30 +33,47 @@ class Symmetry:
 
     Attributes:
         kinds: For each rank. Those that differ in it are no twins.
+        struck: The ranks that a fault takes away. Their replicas have no twins.
         within_nest: Whether nest's outer algorithm treats a replica's parts alike, too.
         axes: Those that the algorithm has declared.
     """
 
     kinds: Ints
+    struck: frozenset[int]
     within_nest: bool
+    splits: int = 0
     axes: list[Axis] = field(default_factory=list)
 
-    def axes_of(self, replicas: Sequence[Sequence[int]], width: int | None) -> list[Axis]:
-        """`replicas` are those of a nest. One copy of the model takes `width` GPUs."""
-        assert width is not None
+    def axes_of(self, replicas: Sequence[Sequence[int]], width: int, donors: int) -> list[Axis]:
+        """`replicas` are those of a nest. One copy of the model takes `width` GPUs.
+
+        The first so many replicas may be `donors` to newcomers.
+        """
         size = len(self.kinds)
         if not replicas:
-            whole = Axis(width, size // width)
-            return self.axes + [whole] * all(axis[:2] != whole[:2] for axis in self.axes)
+            across = next((a for a in self.axes if a[:2] == (width, size // width)), None)
+            parts = [axis for axis in self.axes if axis is not across]
+            return [self._with_faults(across or Axis(width, size // width), donors), *parts]
         in_order = [gpu for replica in replicas for gpu in replica] == list(range(size))
         if not in_order or len(set(map(len, replicas))) > 1:
             return []
-        parts = [axis for axis in self.axes if self.within_nest and width % (axis.stride * axis.length) == 0]
-        return [Axis(len(replicas[0]), len(replicas)), *parts]
+        parts = [
+            axis
+            for axis in self.axes
+            if self.within_nest and width % (axis.stride * axis.length) == 0
+        ]
+        return [self._with_faults(Axis(len(replicas[0]), len(replicas)), donors), *parts]
 
-    def refined(self, kinds: Mapping[int, Hashable]) -> "Symmetry":
+    def refined(self, kinds: Mapping[int, Hashable]) -> "Symmetry | None":
+        """For a run that begins again, now that these ranks have turned out to differ."""
+        if self.splits == MOST_SPLITS:
+            return None
         pairs = [(kind, kinds.get(rank, ...)) for rank, kind in enumerate(self.kinds.tolist())]
-        return Symmetry(numbered(pairs), self.within_nest)
+        return Symmetry(numbered(pairs), self.struck, self.within_nest, self.splits + 1)
+
+    def _with_faults(self, replicas: Axis, donors: int) -> Axis:
+        struck = (rank // replicas.stride for rank in self.struck)
+        return replicas._replace(alone=frozenset([*struck, *range(min(donors, replicas.length))]))
 
 
 class Mirrored(NamedTuple):
@@ -114,10 +134,10 @@ class Twins:
             self._shifts[pair] = shifts
         return self._shifts[pair]
 
-    def require_single(self, replica: Sequence[int], likely: int) -> None:
-        """It does something that no other does. So may the first so many replicas, later."""
+    def require_single(self, replica: Sequence[int]) -> None:
+        """It does something that no other does."""
         if self.count[replica[0]] != 1:
-            raise Unequal({*replica, *range(min(len(self.count), likely * len(replica)))})
+            raise Unequal(replica)
 
     def fingerprint(self, gpu: int, peers: Group | int) -> int:
         """The sum, over a leader's twins, of what names their group or receiver × (GPU + 1)."""
@@ -152,5 +172,6 @@ def _firsts(axis: Axis, kinds: Ints) -> Ints:
     """For each place on the axis, the first at which the GPUs are of the same kinds."""
     rows = kinds.reshape(-1, axis.length, axis.stride).swapaxes(0, 1).reshape(axis.length, -1)
     work = np.searchsorted(sorted(axis.breaks), np.arange(axis.length), side="right")
+    work[list(axis.alone)] = -1 - np.arange(len(axis.alone))
     _, first, which = np.unique(np.c_[rows, work], axis=0, return_index=True, return_inverse=True)
     return first[which.ravel()]

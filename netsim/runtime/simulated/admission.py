@@ -121,7 +121,7 @@ class Admission:
     def _enrol(self, application: Application, donor: int, first: WorkerState) -> None:
         job = self.job
         application.donor = job.replica(donor)
-        job.twins.require_single(application.donor, likely=2 * len(job.setup.faults) + 1)
+        job.twins.require_single(application.donor)
         self._owed[donor].append(application)
         self.members.add(application.ranks, first.round)
         for rank in application.ranks:

@@ -87,7 +87,7 @@ class Recovery:
         self.down.add(rank)
         if for_good:
             self.gone.add(rank)
-        if not job.states[rank].alive or self._has_left(ranks):
+        if rank not in job.states or not job.states[rank].alive or self._has_left(ranks):
             return
         states = [job.states[speaker] for speaker in job.speakers(ranks)]
         booked = max(state.steps + state.claimed for state in states) if job.own_pace else 0
@@ -128,7 +128,7 @@ class Recovery:
         self.down.remove(rank)
         if self.awaited is not None:
             self._restart_if_ready()
-        elif self._is_up(rank) and not job.states[rank].alive:
+        elif rank in job.states and self._is_up(rank) and not job.states[rank].alive:
             for each in ranks:
                 self._enter(each, new_data=True).returned = True
             if not self.machine.admission.used:

@@ -92,12 +92,16 @@ def draw_cluster(rng):
     )
 
 
+def _partition(node, at, back, timeout):
+    return ns.faults.Partition({0, node}, at, back, timeout=timeout)
+
+
 def draw_faults(rng, nodes):
     faults = []
     for _ in range(rng.choice([0, 0, 1, 2])):
         at = rng.uniform(0.05, 2)
         back = rng.choice([at + rng.uniform(0.01, 0.5), at + rng.uniform(0.01, 0.5), None])
-        kind = rng.choice([ns.Crash, ns.faults.Outage])
+        kind = rng.choice([ns.Crash, ns.faults.Outage, _partition])
         faults.append(
             kind(rng.randrange(nodes), f"{at} s", back and f"{back} s", timeout="103.7 ms")
         )
@@ -130,7 +134,7 @@ def counting_events():
 
 def both_ways(**scene):
     """The run, the plain one, and the share of the plain one's events that were simulated."""
-    with mock.patch.object(cycles, "FEWEST_SPANS", 0), counting_events() as quick:
+    with mock.patch.multiple(cycles, FEWEST_SPANS=0, PROOF=0), counting_events() as quick:
         run = ns.simulate(**scene)
     with mock.patch.object(playing, "SHORTCUTS", False), counting_events() as slow:
         plain = ns.simulate(**scene)
