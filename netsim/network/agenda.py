@@ -54,6 +54,13 @@ class Agenda:
         """Whether a SimPy event with this callback only wakes it."""
         return callback == self._run
 
+    def skip(self, seconds: float) -> None:
+        """The clock has brought the timers beyond so many seconds nearer by as much."""
+        beyond = self._env.now + seconds
+        self._timers = sorted(
+            (t - seconds if t > beyond else t for t in self._timers), reverse=True
+        )
+
     def _run(self, _: object) -> None:
         entries = self._entries
         due = max(self._timers.pop(), self._env.now) * _SAME_TIME

@@ -49,6 +49,7 @@ class Network:
         self.rates = ChangingRates(self._wiring)
         self._sharing = Sharing(self.rates.capacity)
         self._agenda = Agenda(env, self._share)
+        self.is_timer = self._agenda.is_timer
         self._crowds = Crowds(self._sharing, self._agenda, self._flowed)
         self._mirrors = Mirrors(cluster, self._wiring)
         self._queues = TransferQueues()
@@ -182,6 +183,7 @@ class Network:
     def skip(self, seconds: float, bytes_sent: float, carried: Floats) -> None:
         """The clock leaves out a stretch, in which so much was `delivered` and no rate changed."""
         self._skipped += seconds
+        self._agenda.skip(seconds)
         self._counters.add_totals(bytes_sent, carried)
         for transfer in self._moving:
             if transfer.phase.load.varying:

@@ -104,6 +104,7 @@ def _timeline(outcome: Outcome) -> pd.DataFrame:
         for rank in ranks[node]
         if kind != "cheat"
     ]
+    downtime = [span for span in downtime if job.twins.count[span[0]]]
     spans = job.ledger.spans + downtime
     timeline = frame(spans, worker=int, kind=str, start=float, end=float, label=str)
     return _with_twins(timeline, job) if job.twins.any else timeline

@@ -44,7 +44,7 @@ class _Watch:
         self._nested = nested
         self._pacer: WorkerState | None = None
         self._patience = 1  # the rounds for which a mark stays
-        self._left = 0  # of those, or of a rest
+        self._left = 0.0  # of those, or of a rest
         self._last = _Counts(0.0, 0, 0, 0)  # one round ago
         self._appointment = math.inf
 
@@ -89,28 +89,23 @@ class _Watch:
         rounds = WORTH_IT + PROOF * len(job.states) // max(1, round_.spans)
         budget, soon = job.budget, clock.elapsed + rounds * round_.seconds
         done = budget.share_of(pacer.steps, pacer.steps * budget.weight, clock.elapsed)
-        if (
-            not pacer.alive
-            or not done
-            or job.ledger.count * job.ledger.copies < FEWEST_SPANS * done
-        ):
+        spans = job.ledger.count * job.ledger.copies
+        if not pacer.alive or not done or spans < FEWEST_SPANS * done:
             return False
         left = len(pacer.handed) if self._nested else (budget.steps or math.inf) - pacer.steps
-        if left < rounds * round_.steps or soon > min(
-            clock.next_appointment, budget.seconds or soon
-        ):
+        change = min(clock.next_appointment, budget.seconds or math.inf)
+        if left < rounds * round_.steps or change < soon:
             return False
-        return (
-            self._machine.network.rates.steady_until(clock.elapsed - round_.seconds, soon) == soon
-        )
+        rates = self._machine.network.rates
+        return rates.steady_until(clock.elapsed - round_.seconds, soon) == soon
 
     def _compare(self, mark: Mark, pacer: WorkerState) -> None:
-        job, steps = self._machine.job, pacer.steps - mark.steps[pacer.rank]
+        job = self._machine.job
         if len(mark.spans) > MOST_LOGGED * (1 + len(mark.steps) // 100):
             raise Opaque("a cycle too long to keep")
-        if steps % (job.nested_period if self._nested else job.period):
-            return
-        if mark.may_recur(pacer):
+        period = job.nested_period if self._nested else job.period
+        in_phase = not (pacer.steps - mark.steps[pacer.rank]) % period
+        if in_phase and mark.may_recur(pacer):
             later = Mark(self._machine, self._recovery, pacer)
             if mark.recurs_in(later):
                 self.start_over()
@@ -118,8 +113,8 @@ class _Watch:
                 self._last = self._counts(pacer)
                 self._left = 1
                 return
-        self._left -= 1
-        if not self._left:
+        self._left -= 1 if in_phase else 1 / period
+        if self._left <= 0:
             self._give_up()
 
     def _give_up(self) -> None:

@@ -147,7 +147,7 @@ class Cycle:
     def _pass_time(self, repeats: int) -> None:
         machine, seconds = self._machine, repeats * self.seconds
         (sent, carried), (sent_later, carried_later) = self._first.traffic, self._second.traffic
-        machine.env.skipped += seconds
+        machine.env.skip(seconds, machine.network.is_timer)
         machine.job.ledger.skipped += seconds
         machine.network.skip(
             seconds, repeats * (sent_later - sent), repeats * (carried_later - carried)

@@ -38,6 +38,14 @@ class Clock(simpy.Environment):
         """Make an appointment."""
         heapq.heappush(self._appointments, (elapsed, next(self._eid), action))
 
+    def skip(self, seconds: float, is_set: Callable[[object], bool]) -> None:
+        """Events beyond the stretch come nearer too, if a callback `is_set` for a time of the run."""
+        self.skipped += seconds
+        for place, (time, priority, number, event) in enumerate(self._queue):
+            if time > self.now + seconds and any(map(is_set, event.callbacks)):
+                self._queue[place] = time - seconds, priority, number, event
+        heapq.heapify(self._queue)
+
     def pending(self) -> list[tuple[float, list[Any]]]:
         """The other events in their order: the seconds until each, and what it calls."""
         return [(time - self.now, event.callbacks) for time, _, _, event in sorted(self._queue)]

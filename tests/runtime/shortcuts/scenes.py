@@ -60,7 +60,12 @@ def draw_link(rng, traced):
     rate = f"{rng.choice([103, 997, 9973])} Mbit/s"
     if traced:
         rates = [rng.choice([0, 1.1e8, 1.1e8, 7.7e8]) for _ in range(2)]
-        rate = ns.network.Trace([0, 0.713, 0.937], [3.1e8, *rates], duration=rng.uniform(1.1, 4))
+        rate = ns.network.Trace(
+            [0, 0.713, 0.937],
+            [3.1e8, *rates],
+            duration=rng.uniform(1.1, 4),
+            repeat=rng.random() < 0.7,
+        )
     return ns.Link(rate, latency=rng.choice(["13 us", "1.3 ms"]))
 
 
