@@ -44,6 +44,7 @@ nav:
       - diloco.md
       - compression.md
       - big-models.md
+      - shortcuts.md
       - nesting.md
       - experts.md
       - inference.md

@@ -23,7 +23,7 @@ def pipeline_against_plain_torch() -> Result:
     cluster = ns.Cluster(4 * [ns.Node("A100", "infiniband-hdr")])
     algorithm = pipeline(microbatches=MICROBATCHES)
     ours = partial(ns.simulate, algorithm, task, cluster, steps=STEPS, eval_every=STEPS)
-    return _compared(partial(ours, device="cpu"), partial(_plain_training, task))
+    return compared(partial(ours, device="cpu"), partial(_plain_training, task))
 
 
 def three_kinds_on_512_gpus() -> Result:
@@ -35,7 +35,7 @@ def three_kinds_on_512_gpus() -> Result:
         partial(ns.simulate, algorithm, task, ns.Cluster(nodes * [node]), steps=1)
         for nodes in (64, 8)
     )
-    return _compared(large, small)
+    return compared(large, small)
 
 
 def _plain_training(task: ns.Task) -> None:
@@ -48,7 +48,7 @@ def _plain_training(task: ns.Task) -> None:
         optimizer.step()
 
 
-def _compared(ours: Callable[[], object], yardstick: Callable[[], object]) -> Result:
+def compared(ours: Callable[[], object], yardstick: Callable[[], object]) -> Result:
     """The best of a few turns each."""
     turns = [(_seconds(ours), _seconds(yardstick)) for _ in range(REPEATS)]
     first, second = map(min, zip(*turns, strict=True))

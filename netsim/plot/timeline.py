@@ -132,13 +132,15 @@ def _few_rounds(spans: pd.DataFrame) -> float | None:
 
 def _draw(ax: Axes, label: str, run: RunData, start: float, end: float) -> set[str]:
     """Draw one run, and return the kinds of span that it shows."""
-    count, spans = len(run.workers), run.timeline
+    spans, workers = run.timeline, run.workers
+    workers = workers[workers["worker"].isin(spans["worker"].unique()) | (workers["compute"] == 0)]
+    count = max(workers["worker"], default=0) + 1
     compute = spans[spans["kind"] == "compute"]
-    kept = (compute["end"] - compute["start"]).sum() / (run.workers["compute"].sum() or np.nan)
+    kept = (compute["end"] - compute["start"]).sum() / (workers["compute"].sum() or np.nan)
     spans = spans[(spans["end"] > start) & (spans["start"] < end)]
     backward = (spans["kind"] == "compute") & spans["label"].astype(str).str.startswith("backward")
     spans = spans.assign(kind=spans["kind"].mask(backward, "backward"))
-    idle = pd.DataFrame({"worker": range(count), "start": 0.0, "end": run.seconds})
+    idle = pd.DataFrame({"worker": workers["worker"], "start": 0.0, "end": run.seconds})
     apart = count <= _MOST_ROWS_APART
     drawn = set()
     for kind, fill in _FILLS.items():
@@ -170,8 +172,10 @@ def _draw(ax: Axes, label: str, run: RunData, start: float, end: float) -> set[s
     shown, whole = min(end, run.seconds) - start, units.format_time(run.seconds)
     remarks = [f"{units.format_time(shown)} of {whole}"] if shown < run.seconds else []
     remarks.append(f"utilization {100 * run.utilization:.3g}%")
+    if len(workers) < len(run.workers):
+        remarks.append(f"{len(workers):,} of {len(run.workers):,} workers")
     if kept < 0.999:
-        remarks.append(f"thinned to {100 * kept:.2g}% of its compute, so gaps may hide rounds")
+        remarks.append("rounds thinned out")
     style.heading(ax, None, style.qualified(label, run, []), [run], *remarks)
     return drawn
 

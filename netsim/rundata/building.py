@@ -116,7 +116,7 @@ def _with_twins(timeline: pd.DataFrame, job: Job) -> pd.DataFrame:
     rows = np.bincount(workers, minlength=job.size)[leader].cumsum()
     shown = np.flatnonzero((rows <= MOST_ROWS) | (leader == np.arange(job.size)))
     if len(shown) < job.size:
-        job.note(f"The timeline has {len(shown):,} of the GPUs. Each other does as one of those.")
+        job.note(f"The timeline leaves out {job.size - len(shown):,} GPUs that do as others do.")
     twins = pd.DataFrame({"worker": leader[shown], "twin": shown})
     timeline = timeline.merge(twins, on="worker", how="left")
     return timeline.assign(worker=timeline.pop("twin"))

@@ -248,3 +248,11 @@ def test_replicas_behind_a_shared_link_are_split_from_the_others():
     assert_same(run, plain)
     assert share < 0.7 and run.workers["waiting"].round(6).nunique() > 2
     assert [point["step"] for point in points] == [0, 1, 2, 0, 1, 2]
+
+
+def test_gpus_that_the_timeline_leaves_out_are_not_drawn_as_waiting(monkeypatch):
+    monkeypatch.setattr("netsim.rundata.building.MOST_ROWS", 30)  # a round is three spans
+    run = ns.simulate(local_sgd(every=1), SHAPES, star(64), steps=1)
+    assert set(run.timeline["worker"]) == set(range(10)) and "leaves out 54 GPUs" in run.notes[0]
+    assert run.workers["compute"].tolist() == pytest.approx(64 * [0.01])
+    assert ns.plot.timeline(run).get_ylim() == (9.5, -0.5)
