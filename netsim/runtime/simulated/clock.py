@@ -39,7 +39,7 @@ class Clock(simpy.Environment):
         heapq.heappush(self._appointments, (elapsed, next(self._eid), action))
 
     def skip(self, seconds: float, is_set: Callable[[object], bool]) -> None:
-        """Events beyond the stretch come nearer too, if a callback `is_set` for a time of the run."""
+        """Events beyond the stretch come nearer too, if they are set for a time of the run."""
         self.skipped += seconds
         for place, (time, priority, number, event) in enumerate(self._queue):
             if time > self.now + seconds and any(map(is_set, event.callbacks)):

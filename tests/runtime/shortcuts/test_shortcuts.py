@@ -136,7 +136,7 @@ ROUND_NUMBERS = {
     "a count": lambda worker: itertools.count(1).__next__,
     "an iterator": lambda worker: iter([0] * 149 + [150] + [0] * 50).__next__,
     "a tensor": lambda worker: lambda count=torch.zeros(()): int(count.add_(1)),  # noqa: B008
-    "a float": lambda worker: lambda total=[0.0]: _in_seconds(total),  # noqa: B006
+    "a float": lambda worker: lambda total=[0.0]: _in_seconds(total),
 }
 
 
