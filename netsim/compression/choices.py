@@ -43,7 +43,7 @@ def codec_for(worker: "Worker", choice: Choice) -> Codec | None:
     value = looked_up(choice, "compress")
     if isinstance(value, ErrorFeedback):
         return FedBack(cast(Codec, codec_for(worker, value.compress)), value.decay)
-    if isinstance(value, Compressor) and type(value) not in _BUILT_IN:
+    if value is not None and type(value) not in _BUILT_IN and isinstance(value, Compressor):
         return Custom(value, worker)
     return cast(Codec | None, value)
 

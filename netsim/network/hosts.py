@@ -20,7 +20,8 @@ class HostLimits:
     def see_message(self, route: Route[float], rate: float) -> None:
         """A pair's messages may follow each other closely enough to fill its route."""
         if route.over_tcp:
-            self._see(rate * route.round_trip / route.streams, route.round_trip)
+            round_trip = route.round_trip
+            self._see(rate * round_trip / route.streams, round_trip)
 
     def see_steps(self, steps: Sequence[Step]) -> None:
         for step in steps:

@@ -66,8 +66,7 @@ class Planner:
 
         In a bulk transfer, both ends start together and use all of their nodes' NICs.
         """
-        if self._cluster.hub or (source, target, bulk) not in self._connections:
-            self._check_ranks((source, target))
+        self._check_ranks((source, target))
         if self._cluster.hub and self._need_hub((source, target)):
             upload = self._message(source, self._hub, size, bulk)
             return upload, self._message(self._hub, target, size, bulk)
@@ -120,12 +119,15 @@ class Planner:
         if source == target:
             return _Connection(NO_LOAD, math.inf, 0.0, 0.0, (a, b))
         links = wiring.links(source, target)
-        route = one_route([wiring.hops[link] for link in links], remote=a != b)
-        rates = [route.flow_cap] + [wiring.capacity[k] for k in links if k not in wiring.traces]
+        route = one_route(map(wiring.hops.__getitem__, links), a != b)
+        limit = route.flow_cap
+        for link in links:
+            if wiring.capacity[link] < limit and link not in wiring.traces:
+                limit = wiring.capacity[link]
         if a != b and not bulk:
             for node, link in (a, links[0]), (b, links[-1]):
-                if (share := 1 / wiring.nics_in_use[node]) < 1:
-                    rates.append(share * wiring.capacity[link])
+                if wiring.nics_in_use[node] > 1:
+                    limit = min(limit, 1 / wiring.nics_in_use[node] * wiring.capacity[link])
         load = Load.on(wiring, dict.fromkeys(links, 1.0), float(a not in (b, wiring.hub)))
         if a == wiring.hub:
             tail = download_cost(route)
@@ -133,7 +135,7 @@ class Planner:
             tail = upload_cost(route) + self._cluster.overhead
         else:
             tail = self.transport.message_cost(route, posted=not bulk) + self._cluster.overhead
-        limit = rate = min(rates)
+        rate = limit
         if load.varying:
             rate = min(limit, *(wiring.capacity[link] for link in links))
         self.limits.see_message(route, rate)
@@ -216,7 +218,7 @@ class Planner:
         return TransferPlan(phases, tail, math.sqrt(variance), group.node_set)
 
     def _check_ranks(self, ranks: Sequence[int]) -> None:
-        workers = self._cluster.workers
+        workers = self._hub
         for rank in ranks:
             if type(rank) is not int:
                 checks.whole(rank, "a rank", 0)

@@ -5,7 +5,7 @@ Rates are in bytes/s.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -66,7 +66,7 @@ class Route(NamedTuple, Generic[Value]):
         return self.remote & (self.segment < math.inf)
 
 
-def one_route(hops: Sequence[Hop], remote: bool) -> Route[float]:
+def one_route(hops: Iterable[Hop], remote: bool) -> Route[float]:
     """The route over these hops."""
     latency = variance = loss = 0.0
     window = segment = per_stream = flow_cap = math.inf

@@ -1,25 +1,27 @@
 """What a cheating worker's steps and gradients yield in place of the true ones."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable
 
 import torch
 
 from netsim.faults import Cheat
-from netsim.runtime.context import Context
+from netsim.runtime.context import Context, Value
 from netsim.runtime.job import Job
 from netsim.training.randomness import keyed_seed
 
 
-@contextmanager
-def forging_steps(context: Context) -> Iterator[None]:
-    """Around local steps, whose change of the weights a cheater then replaces."""
+def forged_steps(context: Context, steps: Awaitable[Value]) -> Awaitable[Value]:
+    """These local steps, whose change of the weights a cheater then replaces."""
+    return _forging(context, steps) if _cheats(context) else steps
+
+
+async def _forging(context: Context, steps: Awaitable[Value]) -> Value:
     job, replica = context.job, context.state.replica
-    before = job.learner.params(replica).clone() if _cheats(context) else None
-    yield
-    if before is not None:
-        params = job.learner.params(replica)
-        params.copy_(before - _passed_off(context, before - params))
+    before = job.learner.params(replica).clone()
+    result = await steps
+    params = job.learner.params(replica)
+    params.copy_(before - _passed_off(context, before - params))
+    return result
 
 
 def forge_gradient(context: Context) -> None:

@@ -25,7 +25,7 @@ class Point(NamedTuple):
     loss: float
 
 
-@dataclass
+@dataclass(slots=True)
 class Arrival:
     """A worker as it stands when it reaches an evaluation."""
 

@@ -9,7 +9,9 @@ from netsim.runtime.accounts import Effort
 from netsim.runtime.backend import Backend
 from netsim.runtime.handles import Handle
 from netsim.runtime.job import Job
+from netsim.runtime.memo import by_identity
 from netsim.runtime.state import WorkerState
+from netsim.training.pace import Pace
 
 MOST_IDLE_ROUNDS = 5_000
 SECOND_LOOK = (
@@ -112,7 +114,7 @@ class Rounds:
         if job.own_pace:
             return budget.claim_at_own_pace(wanted, gpus, members, now, step_time)
         if budget.steps is None and budget.horizon < state.steps + wanted:
-            paces = sorted(job.paces[rank].step for rank in backend.members()) or [step_time]
+            paces = _step_times(job.paces, backend.members()) or [step_time]
             step_time = paces[job.needed(len(paces)) - 1]  # all who are awaited must end in time
         return budget.claim_in_lockstep(state.steps, wanted, members, self._round(), now, step_time)
 
@@ -160,3 +162,8 @@ class Rounds:
         self._total_seen = total
         if state.idle_rounds > MOST_IDLE_ROUNDS:
             raise ValueError("the loop never trains; is an `await` missing before worker.train()?")
+
+
+@by_identity
+def _step_times(paces: Sequence[Pace], ranks: Sequence[int]) -> list[float]:
+    return sorted(paces[rank].step for rank in ranks)

@@ -7,7 +7,7 @@ import torch
 
 from netsim import checks, units
 from netsim.runtime.backend import Backend
-from netsim.runtime.cheating import forge_gradient, forging_steps
+from netsim.runtime.cheating import forge_gradient, forged_steps
 from netsim.runtime.communicator import Communicator, Ranks, Value
 from netsim.runtime.context import Context
 from netsim.runtime.errors import PeerLost, blame
@@ -153,8 +153,8 @@ class Worker(Communicator):
         An algorithm at its own pace may hand out the budget itself: the steps are then all taken,
         and span the shares of the budget from `progress[0]` to `progress[1]`.
         """
-        with forging_steps(self._context):
-            return await self._context.train(checks.whole(steps, "steps", least=0), progress)
+        wanted = checks.whole(steps, "steps", least=0)
+        return await forged_steps(self._context, self._context.train(wanted, progress))
 
     async def train_to_quorum(
         self, steps: int, quorum: float, *, after: Awaitable[object] | None = None
@@ -168,8 +168,8 @@ class Worker(Communicator):
             Each member's steps. `worker.steps` is the same for all afterwards.
         """
         wanted, share = checks.whole(steps, "steps"), checks.fraction(quorum, "quorum")
-        with forging_steps(self._context):
-            return await train_to_quorum(self._context, wanted, share, after)
+        context = self._context
+        return await forged_steps(context, train_to_quorum(context, wanted, share, after))
 
     async def forward(self) -> None:
         """The forward pass on the next batch. It counts as a step of the budget."""

@@ -212,7 +212,7 @@ class SimulatedBackend:
 
     def _expected(self, group: Group) -> Iterable[int]:
         members = self._machine.members
-        if len(self.members()) == self._job.size:
+        if len(members.since) == self._job.size == len(self.members()):
             return self._all_of(group)
         return [gpu for gpu in self._all_of(group) if members.active(gpu, self.state.round)]
 

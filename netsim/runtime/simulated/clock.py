@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import simpy
@@ -19,6 +20,8 @@ class Clock(simpy.Environment):
         skipped: The seconds that were left out.
     """
 
+    now = property(attrgetter("_now"))  # SimPy's own runs Python code, twenty times a message
+
     def __init__(self) -> None:
         super().__init__()
         self.skipped = 0.0
@@ -28,7 +31,7 @@ class Clock(simpy.Environment):
     @property
     def elapsed(self) -> float:
         """The seconds since the run began."""
-        return self.now + self.skipped
+        return self._now + self.skipped
 
     @property
     def next_appointment(self) -> float:
@@ -53,10 +56,15 @@ class Clock(simpy.Environment):
     def peek(self) -> float:
         return min(super().peek(), self.next_appointment - self.skipped)
 
+    def is_idle(self) -> bool:
+        """Whether nothing more will ever happen."""
+        return not (self._queue and self._queue[0][0] < math.inf) and self.peek() == math.inf
+
     def step(self) -> None:
         if self._appointments:
             elapsed, number, action = self._appointments[0]
-            place = max(self.now, elapsed - self.skipped), NORMAL, number
+            time = elapsed - self.skipped
+            place = time if time > self._now else self._now, NORMAL, number
             if not self._queue or place < self._queue[0]:
                 heapq.heappop(self._appointments)
                 self._now = place[0]

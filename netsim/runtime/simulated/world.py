@@ -131,7 +131,7 @@ class World:
         machine, recovery, monitor = self._machine, self._recovery, self._monitor
         env, cycles = machine.env, self._cycles
         while not recovery.over:
-            if env.peek() == math.inf:
+            if env.is_idle():
                 self._stuck()
             env.step()
             if machine.failure is not None:
