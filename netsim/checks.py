@@ -32,7 +32,7 @@ def choice(value: object, known: Iterable[str], argument: str) -> str:
 
 def whole(value: object, argument: str, least: int = 1) -> int:
     """`value` as a whole number of at least `least`."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{argument} must be a whole number, not {value!r}")
     if int(value) < least:
         raise ValueError(f"{argument} must be at least {least}, not {value}")

@@ -228,9 +228,9 @@ class Network:
             if self._mirrors.used:
                 self._mirrors.check(phase.load, (each.phase.load for each in self._moving))
             self._moving[transfer] = None
-            if self._crowds.members:
-                self._single_out(self._crowds.met_on(transfer.weights))
             self._compete(transfer)
+            if self._crowds.members:
+                self._single_out(self._crowds.in_the_way_of(transfer))
 
     def _compete(self, transfer: Transfer) -> None:
         transfer.since, transfer.pace = self.env.now, 0.0
@@ -326,19 +326,21 @@ class Network:
 
     def _share(self) -> None:
         crowds = self._crowds
+        singles: dict[Any, None] = {}
         while self._sharing.stale or crowds.changed:
-            singles, capped = crowds.solve(self.env.now)
-            joining = []
+            solved, leaving = crowds.solve(self.env.now)
+            singles |= solved
+            if leaving:
+                self._single_out(leaving)
+                continue
+            joining = crowds.offers(flow for flow in singles if not flow.phase.load.varying)
             for flow in singles:
-                assert isinstance(flow, Transfer)
-                if not flow.phase.load.varying and (place := crowds.place_for(flow)):
-                    joining.append((flow, place))
+                if flow in joining:
+                    self._agenda.call_off(flow.entry)
+                    crowds.join(flow, joining[flow], self._left(flow), self.env.now)
                 elif abs(flow.rate - flow.pace) > 1e-12 * flow.rate:
                     self._pace(flow)
-            self._single_out(capped)
-            for flow, place in joining:
-                self._agenda.call_off(flow.entry)
-                crowds.join(flow, place, self._left(flow), self.env.now)
+            singles.clear()
 
     def _pace(self, transfer: Transfer) -> None:
         """Go on at the rate that the sharing gave."""

@@ -87,6 +87,14 @@ class Sharing:
         """How many flows have this shared link as their bottleneck."""
         return len(self._held[link])
 
+    def users(self, link: int) -> int:
+        """How many flows cross this shared link."""
+        return len(self._users[link])
+
+    def in_use(self, link: int) -> float:
+        """The share of this shared link's capacity that its flows take."""
+        return max(self._used[link], 0.0) / self.capacity[link]
+
     def _enter(self, flow: Flow) -> None:
         for link, weight in flow.weights.items():
             users = self._users.get(link)

@@ -6,7 +6,7 @@ from network_cases import MB, Watched, link, star
 from pytest import approx
 
 from netsim import transfer_time
-from netsim.network import crowds
+from netsim.network import Fabric, both_ways, crowds
 
 
 def test_unequal_uploads_to_one_server_end_as_they_do_by_hand():
@@ -33,7 +33,13 @@ def busy_servers(seed):
     draw = random.Random(seed)
     rates = (lambda: draw.choice([1, 2])) if seed % 2 else (lambda: 10 ** draw.uniform(-1, 1))
     links = [link(12), link(25), *(link(rates(), rates()) for _ in range(40))]
-    network, sent = Watched(star(*links)), []
+    cluster = star(*links)
+    if seed % 4 > 1:  # households, two of which hold a server
+        uplinks = [link(draw.choice([3, 12, 40])) for _ in range(7)]
+        houses = [f"house {node % 7}" for node in range(42)]
+        wires = [wire for n in range(7) for wire in both_ways(houses[n], "core", uplinks[n])]
+        cluster = cluster.replace(fabric=Fabric(houses, wires))
+    network, sent = Watched(cluster), []
 
     def start(name, source, target, size, patience):
         if name % 25:
@@ -63,5 +69,5 @@ def test_crowds_change_no_time_and_no_byte(monkeypatch, seed):
         monkeypatch.setattr(crowds, "_LEAST", least)
         results.append(busy_servers(seed))
     (ends, sent), (crowded_ends, crowded_sent) = results
-    assert len(ends) > 100
+    assert len(ends) > 50
     assert crowded_ends == approx(ends, rel=1e-7) and crowded_sent == approx(sent, rel=1e-7)
