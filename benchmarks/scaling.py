@@ -11,6 +11,7 @@ import netsim as ns
 from benchmarks.network_speed import Result
 from netsim import algorithms as a
 from netsim import playing
+from netsim.runtime.algorithm import Algorithm
 from netsim.units import Seconds, format_time
 
 SHAPES = {"layers": 2, "width": 128, "vocab": 1000, "context": 128}
@@ -41,9 +42,7 @@ def diloco_with_churn() -> Result:
 def every_algorithm() -> Result:
     """The worst of them, on 1,000 nodes ÷ on 100, equal or unequal, with no shortcut."""
     playing.SHORTCUTS = False
-    worst = max(
-        (_tenfold(each, crowd, 1000) for each in ALGORITHMS for crowd in (_equal, _unequal))
-    )
+    worst = max(_tenfold(each, crowd, 1000) for each in ALGORITHMS for crowd in (_equal, _unequal))
     return worst._replace(peak_bytes=_peak())
 
 
@@ -77,7 +76,9 @@ def all_to_all_log() -> Result:
         for size in (2**power for power in range(14, 31)):
             micros = 2000 + size / 4e3
             rate = size / micros / 1e3
-            lines += [f"{size} {size // 4} float none -1" + 2 * f" {micros:.1f} {rate} {rate} 0"]
+            half = f" {micros:.1f} {rate:.2f} {rate * (1 - 1 / ranks):.2f} 0"
+            lines += [f"{size} {size // 4} float none -1{half}{half}"]
+        lines += ["# Avg bus bandwidth : 1"]
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "nccl.log")).write_text("\n".join([*lines, ""]), encoding="utf-8")
             return _seconds(partial(ns.calibrate.cluster, path))
@@ -86,7 +87,7 @@ def all_to_all_log() -> Result:
     return _ratio(seconds(16_384), seconds(1024))
 
 
-def _with_churn(algorithm: ns.Algorithm, nodes: int) -> Result:
+def _with_churn(algorithm: Algorithm, nodes: int) -> Result:
     """Rounds of about a minute, in which 2% of the nodes crash."""
     task, device = ns.tasks.transformer(**SHAPES), ns.Device(step_time="5 s")
 
@@ -100,13 +101,19 @@ def _with_churn(algorithm: ns.Algorithm, nodes: int) -> Result:
     return _ratio(seconds(nodes), small)
 
 
-def _tenfold(algorithm: ns.Algorithm, crowd: Callable[[int], ns.Cluster], nodes: int) -> Result:
+def _tenfold(algorithm: Algorithm, crowd: Callable[[int], ns.Cluster], nodes: int) -> Result:
     experts = {"experts": 4} if algorithm.name in ("expert_parallel", "learning_at_home") else {}
-    run = partial(ns.simulate, algorithm, ns.tasks.transformer(**SHAPES, **experts), steps=4)
-    few, many = crowd(nodes // 10), crowd(nodes)
-    run(few)
-    small = _seconds(lambda: [run(few) for _ in range(3)]) / 3
-    result = _ratio(_seconds(partial(run, many)), small)
+    task = ns.tasks.transformer(**SHAPES, **experts)
+
+    def run(count: int) -> Callable[[], object]:
+        # Otherwise ten times the peers would also make ten times the updates.
+        scaled = algorithm.replace(batches=count) if algorithm.name == "large_batch" else algorithm
+        return partial(ns.simulate, scaled, task, crowd(count), steps=4)
+
+    few, many = run(nodes // 10), run(nodes)
+    few()
+    small = _seconds(lambda: [few() for _ in range(3)]) / 3
+    result = _ratio(_seconds(many), small)
     return result._replace(detail=f"`{algorithm!r}` on {crowd.__name__[1:]} nodes: {result.detail}")
 
 
