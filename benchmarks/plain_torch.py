@@ -16,6 +16,22 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 import netsim as ns
 
 
+class Encoder(torch.nn.Module):
+    """A language model of torch's own layers, as many write it."""
+
+    def __init__(self, vocab: int, width: int, layers: int, heads: int, context: int, tied: bool):
+        super().__init__()
+        self.tokens = torch.nn.Embedding(vocab, width)
+        self.positions = torch.nn.Parameter(torch.zeros(context, width))
+        layer = torch.nn.TransformerEncoderLayer(width, heads, 4 * width, batch_first=True)
+        self.body = torch.nn.TransformerEncoder(layer, layers)
+        self.head = torch.nn.Linear(width, vocab)
+        self.register_buffer("future", torch.full((context, context), -torch.inf).triu(1))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(self.tokens(ids) + self.positions, self.future, is_causal=True))
+
+
 def train(task: ns.Task, model, batch_size: int, steps: int, after_step=None) -> None:
     """A bare loop with a fused AdamW, and no schedule or bookkeeping."""
     device = next(model.parameters()).device
