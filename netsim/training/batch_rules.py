@@ -51,8 +51,8 @@ class BatchRules(TorchFunctionMode):
 
     def stacked(self, function: Callable[..., Tensor], *tensors: Tensor | None) -> Tensor:
         """`function` of all the workers' tensors. They and its result have the workers first."""
-        with internals.outside_vmap():
-            result = function(*(None if each is None else self._rows(each) for each in tensors))
+        rows = (None if each is None else self._rows(each) for each in tensors)
+        result = internals.outside_vmap(lambda: function(*rows))
         return internals.wrap_batched(result, self._level)
 
     def drawn(self, like: Tensor, fill: Callable[..., object]) -> Tensor:

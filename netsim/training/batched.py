@@ -3,7 +3,7 @@
 import random
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -16,16 +16,16 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from netsim.training.batch_rules import BatchRules
 from netsim.training.batches import again, stack
 from netsim.training.containers import tensors_in, with_tensors
+from netsim.training.guards import Guards, Unguardable
 from netsim.training.passes import Passes
 from netsim.training.precision import WideLosses
 from netsim.training.randomness import private_randomness
 from netsim.training.requests import Request
 from netsim.training.tape import Tape, Untapeable
-from netsim.training.torch_internals import has_hooks
+from netsim.training.torch_internals import global_module_hooks, vmapped
 
 USUAL_WORKERS = 8  # in a batch whose bits those of any other size must match
-# Their code does the same in every pass. Of a user's own, only the user can say so.
-_STATIC_CODE = ("torch.", "netsim.", "transformers.", "peft.")
+MOST_CHANGES = 100  # of the Python state that a tape depends on; then recording no longer pays
 
 
 class BatchedPasses:
@@ -43,6 +43,8 @@ class BatchedPasses:
         self.usual = min(most_workers, USUAL_WORKERS)
         self.buffer_names = passes.task.workload.buffers.names
         self._taping = False
+        self._guards: Guards | None = None
+        self._changes = 0
         self._tapes: dict[Hashable, Tape] = {}
         self._generators: list[torch.Generator] = []
         self._stacked = torch.empty(0)
@@ -63,6 +65,7 @@ class BatchedPasses:
         self._trial = Request(
             [flat], stacked, [before[key][None] for key in self.buffer_names], [0]
         )
+        guards = self._new_guards()
         try:
             # Checkpointing uses such hooks, and would recompute with the wrong weights.
             with warnings.catch_warnings(), disable_saved_tensors_hooks("not under vmap"):
@@ -72,8 +75,17 @@ class BatchedPasses:
                 torch.testing.assert_close(rows[1], after[key], rtol=1e-3, atol=1e-5)
         except Exception:  # the plain pass above worked, so the objection is vmap's own
             return False
-        self._taping = self.passes.device.type == "cpu" and _is_static(self.passes)
+        static = self.passes.task.static
+        self._taping = self.passes.device.type == "cpu" and static is not False
+        if self._taping and static is None:
+            self._taping = guards is not None and guards.hold()  # or a pass changes something
+            self._guards = guards
         return True
+
+    def _new_guards(self) -> Guards | None:
+        with suppress(Unguardable):
+            return Guards(self.passes.model, self.passes.task.loss, *global_module_hooks())
+        return None
 
     def __call__(self, request: Request) -> list[Tensor]:
         """The losses [workers], the gradients [workers, size], and then the new buffers."""
@@ -111,6 +123,11 @@ class BatchedPasses:
         results = [losses, torch.empty_like(flats), *(each.clone() for each in request.buffers)]
         tensors = [*results, *tensors_in(request.batch)]
         compute = partial(self._compute, flats, request.batch)
+        if self._taping and self._guards and not self._guards.hold():
+            self._tapes.clear()
+            self._changes += 1
+            self._guards = self._new_guards()
+            self._taping = self._guards is not None and self._changes < MOST_CHANGES
         if not self._taping:
             compute(tensors)
         elif (key := (request.form(), len(flats))) in self._tapes:
@@ -140,7 +157,8 @@ class BatchedPasses:
         passes, names = self.passes, self.buffer_names
         all_losses, all_grads, *inputs = tensors
 
-        def loss(params: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        def loss(rows: list[Tensor]) -> list[Tensor]:
+            params, inputs = rows[: len(passes.layout.names)], rows[len(passes.layout.names) :]
             buffers = dict(zip(names, inputs, strict=False))
             rules = BatchRules(self._generators[: len(flats)])
             widening = WideLosses() if passes.task.workload.half else nullcontext()
@@ -150,7 +168,7 @@ class BatchedPasses:
 
         with torch.enable_grad():
             params = [view.requires_grad_() for view in passes.layout.views(flats.detach())]
-            losses, *buffers = torch.func.vmap(loss)(params, inputs)
+            losses, *buffers = vmapped(loss, [*params, *inputs])
             grads = torch.autograd.grad(losses.sum(), params)
         all_losses.copy_(losses.detach())
         for old, new in zip(inputs, buffers, strict=False):  # the model may have replaced one
@@ -162,18 +180,6 @@ class BatchedPasses:
 BROKER: ContextVar[Callable[[BatchedPasses, Request], list[Tensor]]] = ContextVar(
     "BROKER", default=BatchedPasses.__call__
 )
-
-
-def _is_static(passes: Passes) -> bool:
-    """Whether every pass runs the same kernels."""
-    task, model = passes.task, passes.model
-    if task.static is not None:
-        return task.static
-    code: list[object] = [task.loss]
-    for module in model.modules():
-        code += [type(module), *filter(callable, vars(module).values())]
-    known = all(f"{getattr(each, '__module__', '')}.".startswith(_STATIC_CODE) for each in code)
-    return known and not any(map(has_hooks, model.modules()))
 
 
 def _unseen_randomness() -> tuple[Any, ...]:

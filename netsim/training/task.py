@@ -98,9 +98,8 @@ class Task:
             gives 32-bit matmuls the speed of TF32 on the simulated clock.
         split: `split(train, replicas, seed)` gives each replica's sample indices.
         name: For tables and plots. By default, the model's class.
-        static: Whether the model and the loss run the same kernels in every pass, with no count,
-            flag or setting in Python that changes. A batched pass is then recorded once and
-            replayed, which is quicker. By default, only if all their code is a known library's.
+        static: Whether the model and the loss run the same kernels in every pass, so that a
+            batched pass can be recorded once and replayed. By default netsim finds out.
     """
 
     model: Callable[[], nn.Module]

@@ -5,8 +5,7 @@ Each name that it uses is in torch 2.11 and in 2.13.
 
 import importlib
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._C import _functorch
+from torch._functorch import vmap
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _device, _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -183,12 +183,22 @@ def vmap_level() -> int | None:
     return _functorch.maybe_current_level()
 
 
-@contextmanager
-def outside_vmap() -> Iterator[None]:
-    """Suspends the innermost transform."""
+def vmapped(
+    function: Callable[[list[torch.Tensor]], list[torch.Tensor]], tensors: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """`torch.func.vmap(function)(tensors)`, without its slow search of containers."""
+    rows = len(tensors[0])
+    vmap.lazy_load_decompositions()
+    with vmap.vmap_increment_nesting(rows, "error") as level:
+        results = function([wrap_batched(each, level) for each in tensors])
+        return [_functorch._remove_batch_dim(each, level, rows, 0) for each in results]
+
+
+def outside_vmap(function: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Its result, with the innermost transform suspended."""
     layer = _functorch.pop_dynamic_layer_stack()
     try:
-        yield
+        return function()
     finally:
         _functorch.push_dynamic_layer_stack(layer)
 
@@ -214,11 +224,10 @@ def safe_softmax(scores: torch.Tensor) -> torch.Tensor:
     return torch.ops.aten._safe_softmax(scores, -1)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether other code runs before or after its forward or backward pass."""
-    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    everywhere = vars(nn.modules.module)
-    return any(getattr(module, kind) or everywhere[f"_global{kind}"] for kind in kinds)
+def global_module_hooks() -> list[object]:
+    """The tables of the hooks that run round every module."""
+    kinds = "forward", "forward_pre", "backward", "backward_pre"
+    return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
 # What it takes to record a script

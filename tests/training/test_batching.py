@@ -1,5 +1,10 @@
 """Workers that go through the model together get what each would get from plain torch."""
 
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +15,7 @@ from toys import flat, fresh_model, mlp, star, toy_task
 import netsim as ns
 from netsim.algorithms import ddp, gossip, local_sgd
 from netsim.training.learner import TorchLearner
+from netsim.training.passes import Passes
 from netsim.training.randomness import keyed_seed
 from netsim.training.replica import Replica
 
@@ -73,16 +79,18 @@ def replicas(task, ranks):
     return [Replica(rank, task.workload.layout) for rank in ranks]
 
 
-@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("name", RULES)
-def test_each_worker_gets_the_pass_of_plain_torch(name, static):
-    task = toy_task(model=lambda: Between(RULES[name]()), static=static)
+def test_each_worker_gets_the_pass_of_plain_torch(name):
+    task = toy_task(model=lambda: Between(RULES[name]()), static=True)
     learner, workers = TorchLearner(task, 3, 0, CPU), replicas(task, range(3))
     assert learner.chunk >= 3
+    untaped, twins = TorchLearner(task.replace(static=False), 3, 0, CPU), replicas(task, range(3))
     models = [fresh_model(task) for _ in workers]
     for step in range(3):
         learner.gradients(workers)
-        for worker, model in zip(workers, models, strict=True):
+        untaped.gradients(twins)
+        for worker, twin, model in zip(workers, twins, models, strict=True):
+            assert torch.equal(worker.grads, twin.grads)
             x, y = learner.shards(3).batch(worker.rank, step)
             torch.manual_seed(keyed_seed(0, "pass", worker.rank, step))
             loss = F.cross_entropy(model(x), y)
@@ -91,7 +99,7 @@ def test_each_worker_gets_the_pass_of_plain_torch(name, static):
             torch.testing.assert_close(worker.grads, nn.utils.parameters_to_vector(grads))
             torch.testing.assert_close(worker.buffers, dict(model.named_buffers()))
             with torch.no_grad():
-                worker.params -= 0.1 * worker.grads
+                twin.params.copy_(worker.params.sub_(0.1 * worker.grads))
                 nn.utils.vector_to_parameters(worker.params.clone(), model.parameters())
 
 
@@ -124,25 +132,81 @@ def test_targets_that_are_ignored_do_not_count_in_the_mean():
         torch.testing.assert_close(worker.loss, expected)
 
 
-@pytest.mark.parametrize("way", ["loss", "hook"])
-def test_a_users_own_code_runs_in_every_pass(way):
-    calls = []
+SETTINGS = {"scale": 1.0}
 
-    def model():
-        made = mlp()
-        made.register_forward_hook(lambda *_: calls.append(1))
-        return made
 
-    def loss(model, batch):
-        calls.append(1)
-        return F.cross_entropy(model(batch[0]), batch[1])
+class Scaled(nn.Linear):
+    """It reads a global through a method."""
 
-    task = toy_task(loss=loss) if way == "loss" else toy_task(model=model)
-    learner, workers = TorchLearner(task, 2, 0, CPU), replicas(task, range(2))
-    calls.clear()
-    for _ in range(4):
-        learner.gradients(workers)
-    assert len(calls) == 4
+    def forward(self, x):
+        return self.scale() * super().forward(x)
+
+    def scale(self):
+        return SETTINGS["scale"]
+
+    def describe(self):
+        print("no pass calls this")
+
+
+def scaled_by(scale):
+    return toy_task(loss=lambda model, batch: scale() * F.cross_entropy(model(batch[0]), batch[1]))
+
+
+def losses(task, between=lambda: None):
+    """On the same weights and batch, relative to the first; and the passes that ran in Python."""
+    learner, found = TorchLearner(task, 2, 0, CPU), []
+    with mock.patch.object(Passes, "held_loss", autospec=True, side_effect=Passes.held_loss) as ran:
+        for _ in range(3):
+            workers = replicas(task, range(2))
+            learner.gradients(workers)
+            found.append(workers[0].loss.item())
+            between()
+    return [each / found[0] for each in found], ran.call_count
+
+
+def test_a_users_model_is_recorded_once_and_again_when_a_global_changes(monkeypatch):
+    task = toy_task(model=lambda: Scaled(6, 3), loss=lambda model, batch: model(batch[0]).sum())
+    assert losses(task) == ([1, 1, 1], 1)
+    assert losses(task.replace(static=False)) == ([1, 1, 1], 3)
+    assert losses(task, lambda: monkeypatch.setitem(SETTINGS, "scale", 2.0)) == ([1, 2, 2], 2)
+
+
+@pytest.mark.parametrize("way", ["list", "attribute", "tensor", "array", "environment"])
+def test_a_change_from_outside_reaches_the_next_pass(way, monkeypatch):
+    listed, options, tensor, array = [1], SimpleNamespace(scale=1), torch.ones(1), np.ones(1)
+    scale, change = {
+        "list": (lambda: listed[-1], lambda: listed.append(2)),
+        "attribute": (lambda: options.scale, lambda: setattr(options, "scale", 2)),
+        "tensor": (lambda: tensor.item(), lambda: tensor.fill_(2)),
+        "array": (lambda: float(array[0]), lambda: array.fill(2)),
+        "environment": (
+            lambda: int(os.getenv("SCALE", 1)),
+            lambda: monkeypatch.setenv("SCALE", "2"),
+        ),
+    }[way]
+    assert losses(scaled_by(scale), change)[0] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("way", ["closure", "iterator", "hook"])
+def test_a_pass_that_changes_something_runs_every_time(way):
+    calls, powers = 0, (2**n for n in range(99))
+
+    def doubling():
+        nonlocal calls
+        calls += 1
+        return 2**calls
+
+    def hooked():
+        model = mlp()
+        model.register_forward_hook(lambda module, inputs, output: doubling() * output)
+        return model
+
+    tasks = {
+        "closure": scaled_by(doubling),
+        "iterator": scaled_by(lambda: next(powers)),
+        "hook": toy_task(model=hooked, loss=lambda model, batch: model(batch[0]).sum()),
+    }
+    assert losses(tasks[way]) == ([1, 2, 4], 3)
 
 
 def test_static_must_be_a_truth_value():
