@@ -41,24 +41,23 @@ async def gossip(
     """
     if aggregate != "mean" and graph in ("exponential", "random"):
         raise ValueError(f'aggregate={aggregate!r} needs two neighbours or more; try graph="ring"')
-    around, channel = neighbours(worker, graph), Channel(worker, compress)
+    around, channel = neighbours(worker, graph, every), Channel(worker, compress)
     sends: list[Awaitable[None]] = []
     has_buffers = worker.buffers.numel() > 0
     while worker.training:
-        members = await worker.admit()
-        number = worker.steps // every
-        targets, sources = around(number, members)
+        targets, sources = around(await worker.admit())
+        tag = worker.round_tag
         await worker.train(every)
         params = worker.params
         buffers = worker.buffers if has_buffers else None
         payload = await channel.pack(params)
         await _arrival(sends)  # last round's, which these would hold up on the uplink
-        sends = [worker.send((payload, buffers), target, tag=number) for target in targets]
+        sends = [worker.send((payload, buffers), target, tag=tag) for target in targets]
         own = channel.unpack(payload, params).clone()  # as the others see it, which keeps the mean
         offsets = []
         for source, weight in sources.items():
             with suppress(PeerLost):
-                theirs, their_buffers = await worker.recv(source, tag=number)
+                theirs, their_buffers = await worker.recv(source, tag=tag)
                 if aggregate == "mean":
                     params.add_(channel.unpack(theirs, params) - own, alpha=weight)
                 else:
@@ -90,22 +89,23 @@ async def push_sum(
         every: Local steps in a round.
         compress: For the weights: "fp16", "bf16", "int8", "int4" or your own.
     """
-    around, channel = neighbours(worker, graph, directed=True), Channel(worker, compress)
+    around = neighbours(worker, graph, every, directed=True)
+    channel = Channel(worker, compress)
     mass = 1.0
     while worker.training:
-        members = await worker.admit()
-        number, before = worker.steps // every, worker.params.clone()
-        targets, sources = around(number, members)
+        targets, sources = around(await worker.admit())
+        tag = worker.round_tag
+        before = worker.params.clone()
         await worker.train(every)
         stepped = before + (worker.params - before) / mass  # the step applies to weights × mass
         payload, share = await channel.pack(stepped), mass / (len(targets) + 1)
-        sends = [worker.send((payload, worker.buffers, share), to, tag=number) for to in targets]
+        sends = [worker.send((payload, worker.buffers, share), to, tag=tag) for to in targets]
         own = channel.unpack(payload, stepped)  # as the others see it; what rounding hid stays here
         total = share * stepped + share * len(targets) * (stepped - own)
         mass = share
         for source in sources:
             with suppress(PeerLost):
-                theirs, buffers, weight = await worker.recv(source, tag=number)
+                theirs, buffers, weight = await worker.recv(source, tag=tag)
                 total = total + weight * channel.unpack(theirs, stepped)
                 mass += weight
                 worker.buffers = worker.buffers.lerp(buffers, weight / mass)

@@ -39,17 +39,17 @@ Graph = Annotated[Any, _parsed]
 
 
 def neighbours(
-    worker: Worker, graph: object, *, directed: bool = False
-) -> Callable[[int, Ranks], Place]:
-    """This worker's place in the graph, given a round's number and the ranks that take part.
+    worker: Worker, graph: object, every: int, *, directed: bool = False
+) -> Callable[[Ranks], Place]:
+    """This worker's place in the graph, given the ranks of a round of `every` steps.
 
     Given edges run both ways unless `directed`.
     """
     shape = worker.once("gossip's graph", partial(_checked, graph, worker.size, directed))
 
-    def place(number: int, ranks: Ranks) -> Place:
+    def place(ranks: Ranks) -> Place:
         if isinstance(shape, str):
-            targets, sources = _named(worker, shape, number, ranks)
+            targets, sources = _named(worker, shape, every, ranks)
             return targets, dict.fromkeys(sources, 1 / (len(sources) + 1))
         to, into = _adjacency(shape, ranks, directed)
         own = into[worker.rank]
@@ -59,15 +59,15 @@ def neighbours(
     return place
 
 
-def _named(worker: Worker, name: str, number: int, ranks: Ranks) -> tuple[list[int], list[int]]:
+def _named(worker: Worker, name: str, every: int, ranks: Ranks) -> tuple[list[int], list[int]]:
     """The targets and the sources, in a graph that is laid over those who are there."""
     own, size = bisect_left(ranks, worker.rank), len(ranks)
     if name == "exponential" and size > 1:
-        distance = 2 ** (number % (size - 1).bit_length())
+        distance = 2 ** (worker.phase(every * (size - 1).bit_length()) // every)
         return [ranks[(own + distance) % size]], [ranks[(own - distance) % size]]
     near = {(own - 1) % size, (own + 1) % size}
     if name == "random":
-        near = {_partners(worker.seed("pairs", number), size)[own]}
+        near = {_partners(worker.seed("pairs", worker.steps // every), size)[own]}
     elif name == "complete":
         near = set(range(size))
     both_ways = [ranks[each] for each in sorted(near - {own})]

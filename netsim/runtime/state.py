@@ -7,6 +7,13 @@ from netsim.training.pace import Pace
 from netsim.training.replica import Replica
 
 
+@dataclass(frozen=True, slots=True)
+class RoundTag:
+    """Equal only to that of the same round. A skip leaves the numbers of rounds as they are."""
+
+    number: int
+
+
 @dataclass(eq=False, slots=True)
 class WorkerState:
     """One life of a rank. A node that comes back begins new ones."""

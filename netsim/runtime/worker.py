@@ -16,7 +16,7 @@ from netsim.runtime.quorum import train_to_quorum
 from netsim.runtime.rounds import Rounds
 from netsim.runtime.routines import Routine, Routines
 from netsim.runtime.served import Served
-from netsim.runtime.state import WorkerState
+from netsim.runtime.state import RoundTag, WorkerState
 from netsim.training.buffers import read_buffers, write_buffers
 from netsim.training.learner import TorchLearner
 from netsim.training.pace import kernel_seconds
@@ -46,6 +46,11 @@ class Worker(Communicator):
     def phase(self, period: int) -> int:
         """`steps % period`. Unlike reading `steps`, it lets a run on shapes skip its cycles."""
         return self._context.phase(checks.whole(period, "period"))
+
+    @property
+    def round_tag(self) -> Hashable:
+        """A tag for messages that is new after each `admit`, and alike on all the members."""
+        return RoundTag(self._state.round)
 
     @property
     def returned(self) -> bool:

@@ -18,6 +18,7 @@ import torch
 from netsim.network.plans import Load
 from netsim.runtime.accounts import Effort
 from netsim.runtime.shortcuts.user_code import Opaque, is_pure, named_by
+from netsim.runtime.state import RoundTag
 from netsim.training.shapes import ShapeTensor
 
 MOST_USER_ITEMS = 100_000  # in one container or tensor that only a user's code holds
@@ -82,7 +83,9 @@ class Fingerprint:
         counts: What goes up with the steps.
     """
 
-    def __init__(self, roots: object) -> None:
+    def __init__(self, roots: object, round_: int) -> None:
+        """Tags count from that round."""
+        self._round = round_
         self.outline: list[object] = [torch.get_rng_state().numpy().tobytes()]
         self.numbers: list[float] = []
         self.counts: list[Count] = []
@@ -106,6 +109,8 @@ class Fingerprint:
             note(value.signature)
         elif kind.__name__ in _CONSTANT and kind.__module__.startswith("netsim."):
             note(id(value) if kind.__name__ == "Group" else kind)
+        elif kind is RoundTag:
+            note(value.number - self._round)
         elif isinstance(value, Load):
             note(value.weights)
         elif kind is tuple and len(value) < 16:  # equal ones may or may not be one object
@@ -123,7 +128,7 @@ class Fingerprint:
         kind = type(value)
         if kind in (tuple, list, dict, set, frozenset, deque):
             return _items(value, ours), ours
-        if kind in (types.CoroutineType, types.GeneratorType):
+        if kind in (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType):
             return _variables(value)
         if kind is types.FunctionType:
             self.holds_user_code |= not is_pure(value.__globals__.get("__name__"))
@@ -172,7 +177,8 @@ def _items(container: Any, ours: bool) -> list[object]:
 
 def _variables(coroutine: Any) -> Held:
     """Where it stands, its variables, and the loops and expressions that it is in the middle of."""
-    frame = getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None)
+    frames = (getattr(coroutine, name, None) for name in ("cr_frame", "gi_frame", "ag_frame"))
+    frame = next(filter(None, frames), None)
     if frame is None:
         return (), False
     held = [each for each in gc.get_referents(coroutine) if not isinstance(each, _CODE[1:])]
@@ -220,6 +226,8 @@ def _built_in(value: Any) -> Sequence[object]:
             return [value.__name__, value.__self__]
         if is_pure(value.__module__, value.__name__):
             return [value.__name__]
+    elif kind.__name__ == "async_generator_asend":
+        return gc.get_referents(value)
     elif kind.__name__ == "_lru_cache_wrapper":
         return [value.__wrapped__]
     elif isinstance(value, BaseException | types.SimpleNamespace):

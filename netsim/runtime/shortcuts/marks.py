@@ -54,7 +54,7 @@ class Mark:
         live = [recovery.backends[rank] for rank in self.steps]
         lost = tuple(job.accounts.lost[rank] for rank in self.steps)
         unseen = pending, machine.exchange.open, machine.network.past(), job.accounts.buffered
-        self.fingerprint = Fingerprint((machine, recovery, live, job.served, *unseen))
+        self.fingerprint = Fingerprint((machine, recovery, live, job.served, *unseen), pacer.round)
         self.fingerprint.outline.append(lost)
         if machine.calls_back and self.fingerprint.holds_user_code:
             raise Opaque("the callback may change what the algorithm reads")

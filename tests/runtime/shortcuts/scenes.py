@@ -41,6 +41,7 @@ def draw_algorithm(rng, gpus):
         a.moshpit(group_size=2, every=every),
         a.hierarchical_diloco(every=4, site_every=2),
         a.gossip(every=every, graph=rng.choice(["ring", "exponential"])),
+        a.push_sum(every=every),
         passing_on(),
     ]
     width = rng.choice([2, 4])

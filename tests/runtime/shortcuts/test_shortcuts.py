@@ -256,3 +256,8 @@ def test_gpus_that_the_timeline_leaves_out_are_not_drawn_as_waiting(monkeypatch)
     assert set(run.timeline["worker"]) == set(range(10)) and "leaves out 54 GPUs" in run.notes[0]
     assert run.workers["compute"].tolist() == pytest.approx(64 * [0.01])
     assert ns.plot.timeline(run).get_ylim() == (9.5, -0.5)
+
+
+def test_gossip_is_skipped_though_its_tags_are_new_in_each_round():
+    run, events = counted(ns.algorithms.gossip(graph="ring"), SHAPES, star(2), steps=10**6)
+    assert run.seconds == pytest.approx(10**6 * (0.01 + SYNC), rel=1e-9) and events < 5000
