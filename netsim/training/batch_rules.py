@@ -85,6 +85,31 @@ def _linear(
     return rules.stacked(Linear.apply, input, weight, bias)
 
 
+def _embedding(
+    rules: BatchRules,
+    input: Tensor,
+    weight: Tensor,
+    *,
+    padding_idx: int | None,
+    norm_type: float,
+    **options: object,
+) -> Tensor | None:
+    """`vmap` joins the tables too, but pads only the first, and lets an id run into the next."""
+    if any(options.values()) or not rules.differs(weight):
+        return None
+
+    def look_up(ids: Tensor, tables: Tensor) -> Tensor:
+        workers, rows, width = tables.shape
+        places = torch.arange(workers * rows, device=ids.device).view(workers, rows)
+        chosen = places.gather(1, ids.reshape(workers, -1).long()).view(ids.shape)
+        found = F.embedding(chosen, tables.reshape(-1, width))
+        if padding_idx is None:
+            return found
+        return found.where((ids != padding_idx % rows).unsqueeze(-1), found.detach())
+
+    return None if input.is_floating_point() else rules.stacked(look_up, input, weight)
+
+
 def _layer_norm(
     rules: BatchRules,
     input: Tensor,
@@ -206,6 +231,7 @@ def _fill(
 
 _RULES: dict[object, Callable[..., object]] = {
     F.linear: _linear,
+    F.embedding: _embedding,
     F.layer_norm: _layer_norm,
     F.cross_entropy: _cross_entropy,
     F.scaled_dot_product_attention: _attention,

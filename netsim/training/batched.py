@@ -51,11 +51,11 @@ class BatchedPasses:
         self._alike = {self.usual: True}
 
     def work(self, flat: Tensor, batch: Any) -> bool:
-        """Whether `vmap` takes this model, with no hidden state, unseen draw or slow fallback."""
+        """Whether `vmap` gives this model's plain pass, with no unseen draw or slow fallback."""
         before, after = self.passes.buffers(), self.passes.buffers()
         with private_randomness(0, self.passes.device):
             drawn = _unseen_randomness()
-            _, _, unused = self.passes.single(flat.clone(), again(batch), after)
+            _, grads, unused = self.passes.single(flat.clone(), again(batch), after)
             if unused or drawn != _unseen_randomness():
                 return False
         changed = {key for key in before if not torch.equal(before[key], after[key])}
@@ -70,16 +70,18 @@ class BatchedPasses:
             # Checkpointing uses such hooks, and would recompute with the wrong weights.
             with warnings.catch_warnings(), disable_saved_tensors_hooks("not under vmap"):
                 warnings.filterwarnings("error", message=".*performance drop.*")
-                _, _, *buffers = self._run(self._trial.rows([0, 0]))
+                _, both, *buffers = self._run(self._trial.rows([0, 0]))
             for key, rows in zip(self.buffer_names, buffers, strict=True):
                 torch.testing.assert_close(rows[1], after[key], rtol=1e-3, atol=1e-5)
         except Exception:  # the plain pass above worked, so the objection is vmap's own
             return False
+        pure = guards is not None and guards.hold()  # otherwise two passes may differ anyway
+        precise = flat.is_cpu and not self.passes.task.workload.half  # a GPU draws otherwise, too
+        if pure and precise and (both[1] - grads).norm() > 1e-3 * grads.norm():
+            return False
         static = self.passes.task.static
-        self._taping = self.passes.device.type == "cpu" and static is not False
-        if self._taping and static is None:
-            self._taping = guards is not None and guards.hold()  # or a pass changes something
-            self._guards = guards
+        self._taping = flat.is_cpu and (pure if static is None else static)
+        self._guards = guards if static is None else None
         return True
 
     def _new_guards(self) -> Guards | None:
@@ -120,7 +122,8 @@ class BatchedPasses:
     def _run(self, request: Request) -> list[Tensor]:
         flats = self._load(request)
         losses = flats.new_empty(len(flats), dtype=torch.promote_types(flats.dtype, torch.float32))
-        results = [losses, torch.empty_like(flats), *(each.clone() for each in request.buffers)]
+        grads = self.passes.recycler.empty_like(flats)
+        results = [losses, grads, *(each.clone() for each in request.buffers)]
         tensors = [*results, *tensors_in(request.batch)]
         compute = partial(self._compute, flats, request.batch)
         if self._taping and self._guards and not self._guards.hold():

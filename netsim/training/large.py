@@ -24,11 +24,24 @@ def in_own_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.clone() if is_lazy_clone(tensor) else tensor
 
 
-def reusing(storage: torch.UntypedStorage | None, like: torch.Tensor) -> torch.Tensor:
-    """`torch.empty_like`, in this storage if it fits and nobody else holds it."""
-    if storage is None or storage.nbytes() != like.nbytes or not is_sole_holder(storage):
-        return torch.empty_like(like)
-    return like.new_empty(0).set_(storage)
+class Recycler:
+    """Makes large tensors in the memory of earlier ones that nobody holds any more."""
+
+    def __init__(self) -> None:
+        self._storages: list[torch.UntypedStorage] = []
+
+    def empty_like(self, like: torch.Tensor) -> torch.Tensor:
+        if like.nbytes < LARGE_BYTES or not like.is_cpu:
+            return torch.empty_like(like)
+        free = [each for each in self._storages if is_sole_holder(each)]
+        fitting = next((each for each in free if each.nbytes() == like.nbytes), None)
+        if fitting is None:
+            tensor = torch.empty_like(like)
+        else:
+            tensor = like.new_empty(0).set_(fitting).view(like.shape).detach()
+        held = [each for each in self._storages if each not in free]
+        self._storages = [*held, tensor.untyped_storage()]
+        return tensor
 
 
 def blocks(flat: torch.Tensor) -> Iterator[slice]:

@@ -13,7 +13,7 @@ from netsim.training.counting import trainable
 from netsim.training.data import Shards, Source
 from netsim.training.dealing import StreamShards
 from netsim.training.held_out import HeldOut
-from netsim.training.large import keep_freed_memory, reusing
+from netsim.training.large import keep_freed_memory
 from netsim.training.passes import Passes
 from netsim.training.precision import widened
 from netsim.training.randomness import keyed_seed, seed_globals
@@ -214,6 +214,8 @@ class TorchLearner:
         return None
 
     def _accumulate(self, replicas: Sequence[Replica]) -> None:
+        for replica in replicas:
+            replica.grads = None  # so that the pass can use their memory
         totals = dict(zip(replicas, self._passes(replicas), strict=True))
         done = 1
         while left := [replica for replica in replicas if self.accumulate[replica.rank] > done]:
@@ -268,12 +270,7 @@ class TorchLearner:
 
     def _single(self, replica: Replica, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         seed_globals(self._pass_seed(replica), self.device)
-        flat = self.params(replica)
-        storage = None if replica.grads is None else replica.grads.untyped_storage()
-        replica.grads = None
-        loss, grads, unused = self.passes.single(
-            flat, batch, replica.buffers, reusing(storage, flat)
-        )
+        loss, grads, unused = self.passes.single(self.params(replica), batch, replica.buffers)
         first = replica.drawn % self.accumulate[replica.rank] == 0
         replica.unused = unused if first else replica.unused & unused
         return loss, grads

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from netsim.training.counting import trainable
-from netsim.training.large import LARGE_BYTES
+from netsim.training.large import LARGE_BYTES, Recycler
 from netsim.training.precision import widened
 from netsim.training.task import Task, autocast
 from netsim.training.torch_internals import buffer_slots, parameter_slots
@@ -25,6 +25,7 @@ class Passes:
     def __init__(self, task: Task, model: nn.Module, device: torch.device) -> None:
         self.task, self.model, self.device = task, model.to(device), device
         self.layout = task.workload.layout
+        self.recycler = Recycler()  # for gradients
         self.never_used = set(range(len(self.layout.names)))  # parameters, by any pass so far
         position = {id(p): i for i, p in enumerate(trainable(model).values())}
         # Every place that refers to a trainable parameter; a tied one has several.
@@ -78,14 +79,10 @@ class Passes:
             return widened(self.task.loss(self.model, batch).reshape(()))
 
     def single(
-        self,
-        flat: torch.Tensor,
-        batch: Any,
-        buffers: dict[str, torch.Tensor],
-        out: torch.Tensor | None = None,
+        self, flat: torch.Tensor, batch: Any, buffers: dict[str, torch.Tensor]
     ) -> tuple[torch.Tensor, torch.Tensor, set[int]]:
         """One worker's loss and flat gradient, and the parameters that the loss did not use."""
-        flat_grads = torch.empty_like(flat) if out is None else out
+        flat_grads = self.recycler.empty_like(flat)
         params = [view.requires_grad_() for view in self.layout.views(flat.detach())]
         homes = self.layout.views(flat_grads)
         for param, home in zip(params, homes, strict=True):

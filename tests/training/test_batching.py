@@ -48,6 +48,11 @@ def masked(p):
     return lambda x: F.scaled_dot_product_attention(x, x, x, x[:, :1, :, :3] > 0, p)
 
 
+class Padded(nn.Embedding):
+    def forward(self, x):
+        return x * super().forward(x.argmax(-1))
+
+
 def encoder():
     return nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(4, 2, 8, batch_first=True))
 
@@ -68,6 +73,7 @@ RULES = {
     "masked": lambda: masked(0.0),
     "masked with dropout": lambda: masked(0.3),
     "encoder": encoder,
+    "padding": lambda: Padded.from_pretrained(torch.ones(4, 4), freeze=False, padding_idx=1),
     "layer norm": lambda: nn.Sequential(nn.LayerNorm(4, bias=False), nn.LayerNorm((3, 4))),
     "batch norm": lambda: nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.BatchNorm2d(2)),
     "a constant that changes": lambda: lambda x: x * torch.tensor([1.0]).add_(1),
@@ -130,6 +136,15 @@ def test_targets_that_are_ignored_do_not_count_in_the_mean():
     for rank, worker in enumerate(workers):
         expected = F.cross_entropy(fresh_model(task)(x[rank::2]), y[rank::2])
         torch.testing.assert_close(worker.loss, expected)
+
+
+def test_an_id_beyond_its_table_does_not_read_the_next_workers():
+    ids = torch.arange(200) % 3
+    task = toy_task(model=lambda: nn.Embedding(3, 3), train=TensorDataset(ids, ids.clone()))
+    learner = TorchLearner(task, 2, 0, CPU)
+    ids[::2] = 3  # the first worker's
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        learner.gradients(replicas(task, range(2)))
 
 
 SETTINGS = {"scale": 1.0}
