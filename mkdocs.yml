@@ -3,6 +3,8 @@ site_description: Real torch training on a simulated network
 theme:
   name: readthedocs
   highlightjs: false
+hooks:
+  - benchmarks/reference.py
 plugins:
   - search
   - mkdocstrings:
