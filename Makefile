@@ -23,7 +23,7 @@ docs: .venv/has-dev
 	$(BIN)/mkdocs build --strict --quiet
 
 notebooks: .venv/has-notebooks
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --ServerApp.root_dir=. --LabApp.default_url=/lab/tree/notebooks
 
 accuracy: .venv/has-base
 	$(BIN)/python -m benchmarks.accuracy
