@@ -3,7 +3,7 @@
 They all go at the same rate, which changes whenever one starts or ends. So a crowd is a single flow
 to the solver, over the links that its members have in common, and keeps one count of the bytes that
 each has moved. On its other links a member reserves a steady rate, above the crowd's. It stays a
-member while it is below that rate and none of those links is full, and so holds anybody back.
+member while it is below that rate and none of those links is full.
 """
 
 import heapq

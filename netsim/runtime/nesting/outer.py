@@ -9,6 +9,7 @@ from netsim.runtime.collectives import Call, Group
 from netsim.runtime.context import Context, Ranks
 from netsim.runtime.handles import Handle
 from netsim.runtime.mailbox import Message
+from netsim.runtime.memo import by_identity
 from netsim.runtime.nesting.mail import ReplicaMail
 from netsim.runtime.nesting.member import Member, Order
 from netsim.runtime.nesting.sequencer import Sequencer
@@ -44,8 +45,7 @@ class OuterContext(Context):
     def ranks_of(self, gpus: Ranks) -> Ranks:
         if len(gpus) == self.job.size:
             return self.scope.everyone.ranks
-        present = set(gpus)
-        return tuple(r for r, each in enumerate(self.job.division.replicas) if each[0] in present)
+        return _present(self.job.division.replicas, gpus)
 
     def batch_weight(self) -> float:
         job = self.job
@@ -154,3 +154,9 @@ class OuterContext(Context):
         """The inner algorithm keeps views of the weights, so only the optimizer goes."""
         self.state.replica.optimizer = None
         self._order.reset_optimizer = True
+
+
+@by_identity
+def _present(replicas: tuple[Ranks, ...], gpus: Ranks) -> Ranks:
+    present = set(gpus)
+    return tuple(number for number, each in enumerate(replicas) if each[0] in present)

@@ -133,8 +133,8 @@ class SimulatedBackend:
         return len(since) if self.state.rank in since else 0
 
     def weight(self) -> int:
-        since = self._machine.members.since
-        return self._job.weight(since) if self.state.rank in since else 0
+        members = self._machine.members
+        return members.weight if self.state.rank in members.since else 0
 
     async def admit(
         self, state: Sequence[torch.Tensor], optimizer: bool, group: Group

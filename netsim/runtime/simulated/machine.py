@@ -39,7 +39,7 @@ class Machine:
         self.exchange = Exchange(self.env, self.network, job)
         self.post = Post(self.env, self.network, job)
         self.checkpoints = Checkpoints(job)
-        self.members = Membership(())
+        self.members = Membership((), job.weights)
         self.admission = Admission(job, self.env, self.network, self.members)
         self.quorum = Quorum(job, self.env, self.exchange, lambda each: self.members.ranks(each))
         self.failure: Exception | None = None

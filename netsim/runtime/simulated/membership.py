@@ -1,7 +1,7 @@
 """Who takes part in which round."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 Ranks = tuple[int, ...]
 
@@ -9,8 +9,10 @@ Ranks = tuple[int, ...]
 class Membership:
     """A newcomer is enrolled for a round before anyone has begun it, so all agree who is in it."""
 
-    def __init__(self, ranks: Iterable[int]) -> None:
+    def __init__(self, ranks: Iterable[int], weights: Sequence[int]) -> None:
         self.since = dict.fromkeys(ranks, 0)  # each member's first round
+        self.weight = sum(weights[rank] for rank in self.since)  # what a step of all counts for
+        self._weights = weights
         self.frontier = 0  # the latest round that anyone has begun
         self._latest_entry = 0
         self._in_order = sorted(self.since)
@@ -44,6 +46,7 @@ class Membership:
         for rank in ranks:
             if rank not in self.since:
                 insort(self._in_order, rank)
+                self.weight += self._weights[rank]
             self.since[rank] = number
         self._latest_entry = max(self._latest_entry, number)
         self._listed.clear()
@@ -52,4 +55,5 @@ class Membership:
         for rank in ranks:
             if self.since.pop(rank, None) is not None:
                 del self._in_order[bisect_left(self._in_order, rank)]
+                self.weight -= self._weights[rank]
         self._listed.clear()

@@ -61,7 +61,7 @@ class Recovery:
         """Start the algorithm on every replica that is up. With `new_data`, no batch repeats."""
         job, machine = self.job, self.machine
         ranks = [rank for rank in range(job.size) if self._is_up(rank)]
-        machine.members = Membership(ranks)
+        machine.members = Membership(ranks, job.weights)
         machine.admission.restart(machine.members)
         machine.quorum.clear()
         self._running = set()
