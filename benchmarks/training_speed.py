@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -20,7 +21,7 @@ from netsim.units import format_bytes, format_time
 
 DEVICE = os.environ.get("NETSIM_DEVICE", "cpu")
 STEPS = 600
-LARGE_STEPS = 50
+LARGE_STEPS = 25
 FLOWER_SETTINGS = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -45,7 +46,7 @@ def many_workers_against_limit() -> Result:
 
 
 def large_local_sgd_against_limit() -> Result:
-    return _large_against_limit(algorithms.local_sgd())
+    return _large_against_limit(algorithms.local_sgd(every=LARGE_STEPS))
 
 
 def large_ddp_against_limit() -> Result:
@@ -121,15 +122,24 @@ def _against_limit(algorithm, task: ns.Task, workers: int, steps: int = STEPS) -
 
 
 def _large_against_limit(algorithm) -> Result:
-    """The peak is read after a first, short run, before the plain model has taken any memory."""
+    """The second of two rounds counts, with its evaluation: the first also fills the memory."""
     torch.optim.AdamW([torch.zeros(1)])  # it loads the rest of torch
-    torch_itself = _peak()
+    torch_itself, times = _peak(), []
     task = ns.tasks.char_gpt(width=384, layers=6, test_samples=64)
-    ns.simulate(algorithm, task, _lab(8), steps=3, eval_every=2, device=DEVICE)
+    ours = partial(ns.simulate, algorithm, task, _lab(8), eval_every=LARGE_STEPS, device=DEVICE)
+    ours(steps=2 * LARGE_STEPS, callback=lambda _: times.append(time.perf_counter()))
     peak, state = _peak(), 8 * 4 * task.workload.parameter_bytes  # weights, gradients and moments
-    ratio, _, detail = _against_limit(algorithm, task, 8, LARGE_STEPS)
-    memory = f"{(peak - torch_itself) / state:.2f} times the replicas' {format_bytes(state)}"
-    return Result(ratio, peak, f"{detail}; {memory}, beside torch's {format_bytes(torch_itself)}")
+    model = task.model().to(choose_device(DEVICE))
+    plain = partial(plain_torch.train, task, model, 8 * task.batch_size)
+    plain(2)
+    limit = _seconds(partial(plain, LARGE_STEPS))
+    first, second = (later - earlier for earlier, later in pairwise(times))
+    detail = (
+        f"{_beside(second, limit)}, after a first round of {format_time(first)}; memory is torch's "
+        f"{format_bytes(torch_itself)} and {(peak - torch_itself) / state:.2f} times the replicas' "
+        f"{format_bytes(state)}"
+    )
+    return Result(second / limit, peak, detail)
 
 
 def _cells_against_one(workers: int, steps: int, **sizes: int) -> Result:
