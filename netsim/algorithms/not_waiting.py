@@ -7,6 +7,7 @@ import torch
 from netsim.algorithms.buffers import average_buffers
 from netsim.algorithms.outer import Outer
 from netsim.compression.channel import Channel
+from netsim.runtime.memo import by_identity
 from netsim.runtime.worker import Worker
 
 
@@ -70,6 +71,11 @@ async def _train(
     if quorum == 1:
         await worker.train(every)
         return 1.0
-    taken = await worker.train_to_quorum(every, quorum, after=travelling)
-    total = sum(taken.values())
+    taken = await worker.train_to_quorum(every, quorum, after=travelling, shared=True)
+    total = _total(taken)
     return taken[worker.rank] * len(taken) / total if total and channel.aggregate == "mean" else 1.0
+
+
+@by_identity
+def _total(steps: dict[int, int]) -> int:
+    return sum(steps.values())

@@ -41,4 +41,4 @@ async def train_to_quorum(
         job.budget.settle(end, len(shares), len(shares) * sum(weights.values()) - done)
     state.steps = end
     state.claimed = 0
-    return counts.copy()
+    return counts

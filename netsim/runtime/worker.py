@@ -162,7 +162,12 @@ class Worker(Communicator):
         return await forged_steps(self._context, self._context.train(wanted, progress))
 
     async def train_to_quorum(
-        self, steps: int, quorum: float, *, after: Awaitable[object] | None = None
+        self,
+        steps: int,
+        quorum: float,
+        *,
+        after: Awaitable[object] | None = None,
+        shared: bool = False,
     ) -> dict[int, int]:
         """Takes local steps until this share of the workers has taken them all. Call `admit` first.
 
@@ -170,11 +175,13 @@ class Worker(Communicator):
         while the rest make a quorum. It ends with a roll call, `after` any sync that is under way.
 
         Returns:
-            Each member's steps. `worker.steps` is the same for all afterwards.
+            Each member's steps. `worker.steps` is the same for all afterwards. For `shared`, see
+            `all_gather`.
         """
         wanted, share = checks.whole(steps, "steps"), checks.fraction(quorum, "quorum")
         context = self._context
-        return await forged_steps(context, train_to_quorum(context, wanted, share, after))
+        counts = await forged_steps(context, train_to_quorum(context, wanted, share, after))
+        return counts if shared else counts.copy()
 
     async def forward(self) -> None:
         """The forward pass on the next batch. It counts as a step of the budget."""
