@@ -3,6 +3,7 @@
 import math
 
 from netsim.network.plans import Phase
+from netsim.network.trace import Sampled
 from netsim.network.wiring import Wiring
 
 _NUDGE = 1 + 1e-13  # so that rounding never puts a moment of change before itself
@@ -34,14 +35,18 @@ class ChangingRates:
                 back = max(back, self._holds_until[link])
         return limit, back or change
 
-    def steady_until(self, start: float, end: float) -> float:
-        """The first change between these times, of a link that may have been used in them."""
+    def steady_until(self, start: float, end: float, most_reads: float = math.inf) -> float:
+        """The first change between these times, of a link that may have been used in them.
+
+        If it takes more reads of the traces to tell, it gives the time that it got to.
+        """
         used = (link for link, until in self._holds_until.items() if until > start)
         for trace in dict.fromkeys(self._wiring.traces[link] for link in used):
             rate, until = trace.at(start)
             while until < end:
                 following, later = trace.at(until * _NUDGE)
-                if following != rate:
+                most_reads -= (later - until) / trace.step if isinstance(trace, Sampled) else 1
+                if following != rate or most_reads < 0:
                     end = until
                 until = later
         return end

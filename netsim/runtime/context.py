@@ -91,6 +91,8 @@ class Context:
         job.period = math.lcm(job.period, period)
         if self.scope.internal:
             job.nested_period = math.lcm(job.nested_period, period)
+        elif self.state.train_began is not None:  # from a coroutine beside the nested steps
+            job.glances += 1
         return self.state.steps % period
 
     def agreed(self, question: str, answer: Callable[[], Value]) -> Value:

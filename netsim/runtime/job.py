@@ -211,6 +211,7 @@ class Job:
         self.notes[text] = None
 
     def record(self, state: WorkerState, now: float, values: dict[str, object]) -> None:
+        self.glances += "step" in values or "seconds" in values  # a skip would move those on
         row = {name: _plain(value) for name, value in values.items()}
         self.records.append({"worker": state.rank, "step": state.steps, "seconds": now} | row)
 

@@ -13,6 +13,9 @@ class RoundTag:
 
     number: int
 
+    def __repr__(self) -> str:
+        return "worker.round_tag"
+
 
 @dataclass(eq=False, slots=True)
 class WorkerState:

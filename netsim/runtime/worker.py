@@ -247,6 +247,8 @@ class Worker(Communicator):
 
     def seed(self, *keys: object) -> int:
         """A seed that depends on the run's seed and the keys. Add `rank` to make it private."""
+        if repr(self.round_tag) in repr(keys):
+            raise TypeError("round_tag is only for messages; key a draw by worker.steps")
         return keyed_seed(self._job.setup.seed, "algorithm", *keys)
 
     def random(self, shape: Sequence[int], *keys: object, normal: bool = False) -> torch.Tensor:

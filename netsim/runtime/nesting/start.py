@@ -57,14 +57,17 @@ def _pieces(within: InnerContext, inner: Algorithm, replicas: tuple[Ranks, ...])
         raise ValueError(f"{inner.name} gives its workers no fixed parts, so it can't be nested")
     if within.state.life == 0:
         first, size = job.store.agree("pieces", lambda: (pieces, within.size), job.size)
-        if first != pieces:
+        smallest = min(replicas, key=len) if within.state.rank == 0 else range(pieces)
+        if first != pieces or len(smallest) < pieces:
             common = math.gcd(*map(len, replicas))
             remedy = (
                 f"group_size={common}" if "group_size" in inner.settings else "stages= or tensor="
             )
+            other = f"{pieces} in one of {within.size}"
+            other = other if first != pieces else f"fewer in one of {len(smallest)}"
             raise ValueError(
                 f"{inner!r} cuts the model into {first} parts in a replica of {size} GPUs, and "
-                f"into {pieces} in one of {within.size}. Replicas exchange equal parts, so give it "
+                f"into {other}. Replicas exchange equal parts, so give it "
                 f"{remedy} such that every replica holds whole copies, or use ddp()"
             )
     return pieces

@@ -97,7 +97,11 @@ class _Watch:
         if left < rounds * round_.steps or change < soon:
             return False
         rates = self._machine.network.rates
-        return rates.steady_until(clock.elapsed - round_.seconds, soon) == soon
+        reads = rounds * round_.spans  # one costs about as much as a span
+        if rates.steady_until(clock.elapsed - round_.seconds, soon, reads) < soon:
+            self._left = rounds  # which bounds the time that goes to reading ahead
+            return False
+        return True
 
     def _compare(self, mark: Mark, pacer: WorkerState) -> None:
         job = self._machine.job

@@ -4,9 +4,13 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 
+from netsim import limits
 from netsim.runtime.accounts import Effort
 from netsim.runtime.shortcuts.marks import Mark, Visit
 from netsim.runtime.simulated.machine import Machine
+
+MOST_ENTRIES = 5000
+FEWEST_REPEATS = 32
 
 
 class Cycle:
@@ -59,6 +63,7 @@ class Cycle:
             most = min(len(job.states[rank].handed) for rank in self._second.steps) // self.steps
         else:
             most = job.budget.repeats_left(self.steps, self.share)
+        most = min(most, self._at_once())
         if job.setup.stop_at_step is not None:
             left = job.setup.stop_at_step - 1 - max(self._second.steps.values())
             most = min(most, left // self.steps)
@@ -69,6 +74,13 @@ class Cycle:
             steps = self._second.steps.values()
             return machine.checkpoints.skip(self._first.checkpoints, self.steps, steps, most)
         return most
+
+    def _at_once(self) -> int:
+        """So many repeats that Ctrl-C need wait only a moment for their evaluations and records."""
+        first, every = self._first, self._job.setup.eval_every
+        entries = len(first.visits) * min(1, self.steps / every) if every else 0
+        entries += (self._second.records - first.records) / 10
+        return max(FEWEST_REPEATS, int(MOST_ENTRIES / entries)) if entries else limits.STEPS
 
     def _evaluate(self, repeats: int) -> None:
         """The workers reach each evaluation as they would have in the repeat in which it is due."""
@@ -139,6 +151,7 @@ class Cycle:
                 setattr(owner, name, new + repeats * self.steps)
         for state in map(self._job.states.__getitem__, self._second.steps):
             if self.nested:
+                state.share = state.handed[-repeats * self.steps]
                 del state.handed[-repeats * self.steps :]
                 state.claimed = max(0, state.claimed - repeats * self.steps)
             else:

@@ -11,8 +11,9 @@ _PURE_PACKAGES = {"builtins", "netsim", "torch", "numpy", "simpy", "math", "oper
 _PURE_PACKAGES |= {"abc", "bisect", "_bisect", "collections", "contextlib", "dataclasses", "enum"}
 _PURE_PACKAGES |= {"functools", "_functools", "heapq", "_heapq", "itertools", "types", "typing"}
 # but for those with one of these words in their full name.
-_IMPURE = {"print", "open", "input", "breakpoint", "eval", "exec", "__import__", "id"}
+_IMPURE = {"print", "open", "input", "breakpoint", "eval", "exec", "id", "hash"}
 _IMPURE |= {"getattr", "globals", "locals", "vars", "random", "seed", "distributed", "utils"}
+_IMPURE |= {"__import__"}
 _IMPURE |= {"save", "savez", "savetxt", "load", "loadtxt", "fromfile", "memmap", "datetime64"}
 
 

@@ -55,8 +55,10 @@ class Machine:
     def reads(self, seconds: float, bytes_sent: float) -> Iterator[None]:
         """For an evaluation in a stretch that is skipped."""
         self._reading = seconds, bytes_sent
-        yield
-        self._reading = None
+        try:
+            yield
+        finally:
+            self._reading = None
 
     def evaluated(self) -> Iterator[int]:
         """The GPUs that an evaluation in lockstep waits for."""

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import signal
 import types
 
 import pytest
@@ -19,7 +20,7 @@ SYNC = 4 * MLP_PARAMETERS * 1e-6  # between two workers of `star`, each sends th
 LLAMA = ns.tasks.llama("1B", batch_size=4)
 SERVER = ns.Node("H100", "infiniband-ndr", gpus=8, nics=8, interconnect="nvlink-4")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is unfinished")
+
 
 
 @pytest.fixture
@@ -261,3 +262,62 @@ def test_gpus_that_the_timeline_leaves_out_are_not_drawn_as_waiting(monkeypatch)
 def test_gossip_is_skipped_though_its_tags_are_new_in_each_round():
     run, events = counted(ns.algorithms.gossip(graph="ring"), SHAPES, star(2), steps=10**6)
     assert run.seconds == pytest.approx(10**6 * (0.01 + SYNC), rel=1e-9) and events < 5000
+
+
+def test_progress_is_right_after_nested_steps_were_skipped(eagerly):
+    @ns.algorithm
+    async def longer_later(worker):
+        while worker.training:
+            await worker.train(200 if worker.progress < 0.3 else 600)
+            worker.record(progress=worker.progress)
+            await worker.barrier()
+
+    run = ns.simulate(nest(longer_later(), ddp(), per=2), SHAPES, star(4), steps=1800)
+    steps = [199, 399, 599, 1199, 1799]
+    assert run.records["progress"].tolist() == pytest.approx(2 * [step / 1800 for step in steps])
+
+
+def test_a_records_own_step_is_left_as_it_is(eagerly):
+    @ns.algorithm
+    async def counts_within(worker):
+        while worker.training:
+            for step in range(2):
+                await worker.train(1)
+                worker.record(step=step)
+
+    assert ns.simulate(counts_within(), SHAPES, star(1), steps=100).records["step"].sum() == 50
+
+
+def test_a_rounds_tag_seeds_nothing():
+    @ns.algorithm
+    async def seeded(worker):
+        worker.seed("coin", (worker.round_tag,))
+
+    with pytest.raises(TypeError, match=r"key a draw by worker\.steps"):
+        ns.simulate(seeded(), SHAPES, star(1), steps=1)
+
+
+def test_ctrl_c_among_skipped_evaluations_leaves_a_whole_run():
+    def interrupt(point):
+        if point["step"] == 100:
+            signal.raise_signal(signal.SIGINT)
+
+    scene = local_sgd(every=1), SHAPES, star(2)
+    with pytest.warns(RuntimeWarning, match="unfinished"):
+        run = ns.simulate(*scene, steps=10**7, eval_every=1, callback=interrupt)
+    assert run.status == "interrupted" and 100 <= run.steps < 10_000
+    assert run.losses["step"].is_monotonic_increasing
+    assert run.seconds == pytest.approx(run.steps * (0.01 + SYNC))
+
+
+def test_a_rate_function_is_not_read_through_all_the_time_that_its_link_is_idle():
+    times = []
+    cluster = star(2, rate=lambda now: times.append(now) or "8 Mbit/s", step_time="5 s")
+    ns.simulate(local_sgd(every=500), SHAPES, cluster, steps=500_000)
+    assert len(times) < 150_000  # of the run's 2,500,000 seconds
+
+
+def test_a_nest_refuses_a_later_replica_that_is_too_small():
+    cluster = ns.Cluster([SERVER.replace(gpus=gpus, nics=1) for gpus in (4, 2)])
+    with pytest.raises(ValueError, match="into fewer in one of 2"):
+        ns.simulate(nest(local_sgd(), fsdp()), LLAMA, cluster, steps=1)
