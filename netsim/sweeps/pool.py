@@ -1,12 +1,15 @@
 """Runs small cells side by side, so that all their workers go through the model together.
 
 Each cell is an ordinary `simulate` in a greenlet, which stops whenever it needs a batched pass.
+That is safe only while the cells' own code changes nothing that it can reach. A cell that does so
+runs on to its end alone. The others have changed nothing yet, and so begin again, one by one.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import fields
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,9 +17,11 @@ from greenlet import getcurrent, greenlet
 
 from netsim.resuming.fingerprint import fingerprint
 from netsim.resuming.sources import unheard
+from netsim.runtime.algorithm import Algorithm
 from netsim.sweeps.grid import Cell
 from netsim.sweeps.work import CellResult
 from netsim.training.batched import BROKER, BatchedPasses
+from netsim.training.guards import Guards, Unguardable
 from netsim.training.learner import choose_device
 from netsim.training.passes import CPU_BATCHING_BYTES, pass_bytes
 from netsim.training.randomness import GlobalStates, isolated
@@ -33,10 +38,14 @@ class _Member:
     Attributes:
         asks: While it waits: what must be equal to share a pass, its model and its request.
         answer: What it will go on with. None has it take the pass by itself.
+        alone: Whether it stops for no other cell.
     """
 
-    def __init__(self, cell: Cell, compute: Callable[[], CellResult]) -> None:
+    def __init__(self, cell: Cell, compute: Callable[[], CellResult], alone: bool = False) -> None:
         self.cell = cell
+        self.compute = compute
+        self.alone = alone
+        self._guards: list[Guards] = []
         self.asks: tuple[Hashable, BatchedPasses, Request] | None = None
         self.answer: Results | None = None
         self._digests: WeakKeyDictionary[BatchedPasses, str | None] = WeakKeyDictionary()
@@ -47,16 +56,25 @@ class _Member:
     def resume(self) -> CellResult | None:
         """Up to its next pass, or to its end."""
         self.asks = None
-        return self._greenlet.switch()
+        if not self._greenlet:  # it has yet to begin
+            self._watch(*_own_code(self.cell))
+        outcome = self._greenlet.switch()
+        if outcome:
+            self._look()
+        return outcome
 
     def cancel(self) -> None:
         self._greenlet.throw()
 
     def _pass(self, batched: BatchedPasses, request: Request) -> Results:
         """Its first pass is its own, and shows whether a pass changes the model or the loss."""
+        self._look()
+        if self.alone:
+            return batched(request)
         if batched not in self._digests:
             before, results = _digest(batched), batched(request)
             self._digests[batched] = before if before == _digest(batched) else None
+            self._watch(batched.passes.model)
             return results
         if (digest := self._digests[batched]) is not None:
             self.asks = (digest, request.form()), batched, request
@@ -65,6 +83,15 @@ class _Member:
             own.restore()
         answer, self.answer = self.answer, None
         return answer or batched(request)
+
+    def _watch(self, *roots: object) -> None:
+        try:
+            self._guards.append(Guards(*roots))
+        except Unguardable:
+            self.alone = True
+
+    def _look(self) -> None:
+        self.alone = self.alone or not all(guards.hold() for guards in self._guards)
 
 
 class Pool:
@@ -95,6 +122,8 @@ class Pool:
                 for member in self._members:
                     if member.asks is None and (outcome := member.resume()):
                         self._members.remove(member)
+                        if member.alone:
+                            self._begin_again()
                         return member.cell, outcome
                 self._answer()
 
@@ -103,6 +132,11 @@ class Pool:
         with isolated(0):
             while self._members:
                 self._members.pop().cancel()
+
+    def _begin_again(self) -> None:
+        for member in self._members:
+            member.cancel()
+        self._members = [_Member(each.cell, each.compute, alone=True) for each in self._members]
 
     def _answer(self) -> None:
         groups = defaultdict(list)
@@ -129,6 +163,18 @@ def _is_small(cell: Cell) -> bool:
         return on_cpu and 2 * _bytes(cell) <= CPU_BATCHING_BYTES
     except Exception:  # its model can't be built, which its own row will say
         return False
+
+
+def _own_code(cell: Cell) -> list[object]:
+    """All of its arguments that may hold a user's functions or objects."""
+    task, code = cell.arguments["task"], [cell.arguments.get("callback")]
+    settings = [cell.arguments["algorithm"]]
+    while settings:
+        if isinstance(setting := settings.pop(), Algorithm):
+            settings += [setting.factory.__wrapped__, *dict(setting.given).values()]
+        else:
+            code.append(setting)
+    return [*code, *(getattr(task, each.name) for each in fields(task))]
 
 
 def _bytes(cell: Cell) -> float:

@@ -36,12 +36,15 @@ class BatchedPasses:
 
     Attributes:
         usual: The number that the others are held against.
+        draws_unseen: Whether the pass has begun to draw from NumPy or `random`, and so must not be
+            batched any more.
     """
 
     def __init__(self, passes: Passes, most_workers: int) -> None:
         self.passes = passes
         self.usual = min(most_workers, USUAL_WORKERS)
         self.buffer_names = passes.task.workload.buffers.names
+        self.draws_unseen = False
         self._taping = False
         self._guards: Guards | None = None
         self._changes = 0
@@ -137,7 +140,9 @@ class BatchedPasses:
             self._tapes[key](tensors)
         else:
             try:
+                drawn = _unseen_randomness()
                 self._tapes[key] = Tape(compute, tensors)
+                self.draws_unseen = drawn != _unseen_randomness()
             except Untapeable:
                 self._taping = False
                 return self._run(request)

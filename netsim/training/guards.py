@@ -21,6 +21,7 @@ _LIBRARIES |= {"builtins", "math", "operator", "functools", "typing", "collectio
 _CONSTANTS: tuple[type, ...] = (type(None), type(...), numbers.Number, str, bytes, range, slice)
 _CONSTANTS += (enum.Enum, torch.dtype, torch.device, np.ufunc, types.GetSetDescriptorType)
 _IMPURE = {"print", "open", "input", "eval", "exec", "globals", "breakpoint", "__import__"}
+MOST_ITEMS = 4096
 
 
 class Unguardable(Exception):
@@ -34,6 +35,7 @@ class Guards:
         self._collections: list[Collection[object]] = []  # live views
         self._getters: list[Callable[[], object]] = []
         self._tensors: list[torch.Tensor] = []
+        self._scalars: list[torch.Tensor] = []
         self._names = {"forward"}  # that the user's code mentions
         self._members: dict[str, list[object]] = defaultdict(list)  # of the user's classes, unread
         seen: dict[int, object] = {}
@@ -53,10 +55,11 @@ class Guards:
     def _values(self) -> Iterator[object]:
         return chain(chain.from_iterable(self._collections), (get() for get in self._getters))
 
-    def _read(self) -> list[int]:
+    def _read(self) -> list[object]:
         lengths = map(len, self._collections)
         tensors = *map(writes, self._tensors), *map(storage_id, self._tensors)
-        return [*map(id, self._values()), *lengths, *tensors]
+        scalars = (each.item() for each in self._scalars)  # a write to `.data` is not counted
+        return [*map(id, self._values()), *lengths, *tensors, *scalars]
 
     def _mentioned(self) -> list[object]:
         return [
@@ -69,8 +72,11 @@ class Guards:
             if value.is_inference() or value.layout != torch.strided:
                 raise Unguardable("a tensor that keeps no count of its changes")
             self._tensors.append(value)
+            self._scalars += [value] if value.numel() == 1 and value.is_cpu else []
             return ()
         if isinstance(value, dict | list | set | tuple | frozenset):
+            if len(value) > MOST_ITEMS:
+                raise Unguardable("a container that would take longer to watch than a pass")
             held = value.values() if isinstance(value, dict) else value
             self._collections.append(held)
             return *held, type(value), getattr(value, "__dict__", None) or None

@@ -13,8 +13,9 @@ BLOCK = 2**17  # elements; in 64 bits they stay in the cache
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
     """A copy. A large one on the CPU takes memory only once it or the original changes."""
-    if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu and tensor.is_contiguous():
-        with suppress(RuntimeError):  # the memory is not torch's own, but such as NumPy's
+    large = tensor.nbytes >= LARGE_BYTES and tensor.is_cpu and tensor.is_contiguous()
+    if large and tensor.untyped_storage().resizable():  # it is not once NumPy has its address
+        with suppress(RuntimeError):  # the memory is not torch's own
             return lazy_clone(tensor.detach())
     return tensor.detach().clone()
 

@@ -246,6 +246,7 @@ class TorchLearner:
     def _computed(self, replicas: Sequence[Replica]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         shards = self.shards(self.workers)
         batched = self.chunk > 1 and len(replicas) >= self.smallest_batch
+        batched = batched and not self.batched.draws_unseen
         if batched and isinstance(shards, Shards) and shards.source.tensors is not None:
             return self._together(replicas, shards.stacked((r.rank, r.drawn) for r in replicas))
         batches = [shards.batch(r.rank, r.drawn) for r in replicas]

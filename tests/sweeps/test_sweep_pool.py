@@ -124,3 +124,39 @@ def test_the_first_trials_of_a_search_run_together(sizes):
     table = ns.tune(ddp(), task, star(2), steps=6, search=search, trials=3, progress=False)
     assert sizes.count(3 * 2) >= 5
     assert table["best"].tolist() == (table["final_loss"] == table["final_loss"].min()).tolist()
+
+
+def penalized_by(state):
+    def loss(model, batch):
+        scores = model(batch[0])
+        penalty = state["weight"] * scores.square().mean() if model.training else 0
+        return F.cross_entropy(scores, batch[1]) + penalty
+
+    return loss
+
+
+def test_cells_whose_own_state_parts_later_keep_their_own_loss():
+    def annealed(top):
+        state = {"weight": 0.0}
+
+        def schedule(share):
+            state["weight"] = top * max(0.0, share - 0.4)
+            return 1.0
+
+        return toy_task(loss=penalized_by(state), schedule=schedule)
+
+    for row in sweep(diloco(every=2), annealed, top=[0.0, 9.0]).itertuples():
+        assert_same_run(row.run, alone(diloco(every=2), annealed(row.top), 0))
+
+
+def test_cells_that_set_one_global_do_not_see_each_others():
+    state = {"weight": 0.0}
+    task = toy_task(loss=penalized_by(state))
+
+    @ns.algorithm
+    async def sets_it(worker, *, weight=0.0):
+        state["weight"] = weight
+        await worker.train(6)
+
+    for row in sweep(sets_it(), task, weight=[0.0, 1.0, 2.0]).itertuples():
+        assert_same_run(row.run, alone(sets_it(weight=row.weight), task, 0))

@@ -36,11 +36,14 @@ class _Counts(NamedTuple):
 class _Watch:
     """Looks at the run each time that one worker, the pacer, has come round."""
 
-    def __init__(self, machine: Machine, recovery: Recovery, nested: bool) -> None:
+    def __init__(
+        self, machine: Machine, recovery: Recovery, calls_back: bool, nested: bool
+    ) -> None:
         self.mark: Mark | None = None
         self.due = False
         self._machine = machine
         self._recovery = recovery
+        self._calls_back = calls_back
         self._nested = nested
         self._pacer: WorkerState | None = None
         self._patience = 1  # the rounds for which a mark stays
@@ -72,12 +75,18 @@ class _Watch:
                 self._left -= 1
             free = self.mark is None and self._left <= 0 and not round_.glances
             if free and self._is_worth_it(pacer, round_):
-                self.mark = Mark(machine, self._recovery, pacer)
+                self.mark = self._marked(pacer)
                 self.mark.listen()
                 self._left = self._patience
         except Opaque:
             self._patience = max(self._patience, 2 * EAGER)
             self._give_up()
+
+    def _marked(self, pacer: WorkerState) -> Mark:
+        mark = Mark(self._machine, self._recovery, pacer)
+        if self._calls_back and mark.fingerprint.holds_user_code:
+            raise Opaque("the callback may change what the algorithm reads")
+        return mark
 
     def _counts(self, pacer: WorkerState) -> _Counts:
         job = self._machine.job
@@ -110,7 +119,7 @@ class _Watch:
         period = job.nested_period if self._nested else job.period
         in_phase = not (pacer.steps - mark.steps[pacer.rank]) % period
         if in_phase and mark.may_recur(pacer):
-            later = Mark(self._machine, self._recovery, pacer)
+            later = self._marked(pacer)
             if mark.recurs_in(later):
                 self.start_over()
                 Cycle(self._machine, mark, later).skip()
@@ -139,11 +148,12 @@ class _Watch:
 class Cycles:
     """Skips the cycles of one run. `due` says that `look` should be called after this event."""
 
-    def __init__(self, machine: Machine, recovery: Recovery) -> None:
+    def __init__(self, machine: Machine, recovery: Recovery, calls_back: bool) -> None:
+        """`calls_back`: a user's function is told of each evaluation."""
         self.due = False
         self._machine = machine
-        self._rounds = _Watch(machine, recovery, nested=False)
-        self._steps = _Watch(machine, recovery, nested=True)
+        self._rounds = _Watch(machine, recovery, calls_back, nested=False)
+        self._steps = _Watch(machine, recovery, calls_back, nested=True)
         machine.job.on_round = self._round_ended
         machine.job.on_nested_step = self._step_begins
 

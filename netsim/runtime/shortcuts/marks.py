@@ -8,7 +8,6 @@ import numpy as np
 from netsim.runtime.evaluation import Arrival
 from netsim.runtime.ledger import Logged
 from netsim.runtime.shortcuts.fingerprint import Fingerprint
-from netsim.runtime.shortcuts.user_code import Opaque
 from netsim.runtime.simulated.machine import Machine
 from netsim.runtime.simulated.recovery import Recovery
 from netsim.runtime.state import WorkerState
@@ -56,8 +55,6 @@ class Mark:
         unseen = pending, machine.exchange.open, machine.network.past(), job.accounts.buffered
         self.fingerprint = Fingerprint((machine, recovery, live, job.served, *unseen), pacer.round)
         self.fingerprint.outline.append(lost)
-        if machine.calls_back and self.fingerprint.holds_user_code:
-            raise Opaque("the callback may change what the algorithm reads")
         self.booked = job.budget.booked
         self.horizon = job.budget.horizon
         self.rounds = list(job.ledger.rounds)

@@ -21,13 +21,11 @@ class Machine:
     """The clock, the network, and who is there.
 
     Attributes:
-        calls_back: Whether a user's function is told of each evaluation.
         failure: The error that ends the run.
         synced: In a run with faults, a copy of each part of the model after its latest sync.
     """
 
-    def __init__(self, job: Job, report: Callable[[Point], None], calls_back: bool) -> None:
-        self.calls_back = calls_back
+    def __init__(self, job: Job, report: Callable[[Point], None]) -> None:
         self.job = job
         self.env = Clock()
         cluster = job.setup.cluster

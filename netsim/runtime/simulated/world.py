@@ -47,11 +47,12 @@ class World:
         self.job.advance = monitor.advance if observer is None else monitor.show
         self._observer = observer
         self._monitor = monitor
-        self._machine = machine = Machine(self.job, monitor.report, monitor.callback is not None)
+        self._machine = machine = Machine(self.job, monitor.report)
         self._recovery = Recovery(machine)
         self._injector = Injector(machine.env, machine.network, setup.cluster, self._recovery)
         machine.quorum.watch(self._injector)
-        self._cycles = Cycles(machine, self._recovery) if skips_cycles else None
+        calls_back = monitor.callback is not None
+        self._cycles = Cycles(machine, self._recovery, calls_back) if skips_cycles else None
 
     def run(self) -> Outcome:
         """Run to the end, or as far as it goes. After an error, `salvage` gives what there is."""

@@ -21,8 +21,6 @@ LLAMA = ns.tasks.llama("1B", batch_size=4)
 SERVER = ns.Node("H100", "infiniband-ndr", gpus=8, nics=8, interconnect="nvlink-4")
 
 
-
-
 @pytest.fixture
 def eagerly(monkeypatch):
     monkeypatch.setattr(cycles, "FEWEST_SPANS", 0)
