@@ -43,7 +43,7 @@ validate: .venv/has-base
 	$(BIN)/python -m benchmarks.validate
 	$(BIN)/python -m benchmarks.validate_scripts
 
-findings: .venv/has-digits
+findings: .venv/has-digits .venv/has-tune
 	$(BIN)/python -m benchmarks.findings
 
 # A torch that is already there is linked in, so a GPU build is neither replaced nor fetched again.

@@ -20,6 +20,7 @@ plugins:
             docstring_options:
               warn_missing_types: false
               warn_unknown_params: false
+not_in_nav: findings/*.md
 nav:
   - index.md
   - tutorial.md

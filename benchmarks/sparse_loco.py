@@ -6,7 +6,7 @@ import netsim as ns
 from benchmarks.pages import DOCS, replace_section, table
 from netsim.algorithms import diloco, sparse_loco
 from netsim.runtime.algorithm import Algorithm
-from scenarios.common import library_source
+from netsim.tasks.code import library_source
 
 SEEDS = (0, 1, 2)
 EVERY = 30

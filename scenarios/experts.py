@@ -2,14 +2,32 @@
 
 import matplotlib.pyplot as plt
 from common import Scenario, spread
+from verdicts import Verdict, beats_bigrams
 
 import netsim as ns
 from netsim.algorithms import ddp, expert_parallel, learning_at_home
 
-scenario = Scenario(__doc__)
+
+def conditions(grown, hidden, losses, baseline):
+    one, *_, most = grown.all("infiniband-hdr")
+    yield "on InfiniBand, 32 experts keep over half the speed of one", most > 0.5 * one
+    kept = {name: hidden[name, 100] / hidden[name, 1] for name in ("in step", "16 in flight")}
+    yield "at 100 ms, 16 batches in flight keep over half their speed", kept["16 in flight"] > 0.5
+    yield "synchronous experts keep under a fifth of theirs", kept["in step"] < 0.2
+    learned = [beats_bigrams(loss, baseline["bigrams", "loss"]) for loss in losses.all("loss")[3:]]
+    yield "no run on several nodes is 5% below the bigrams", not any(learned)
+
+
+VERDICT = Verdict(
+    "What experts gain in loss can't be told at this size. Their capacity costs little time on "
+    "InfiniBand, and between volunteers many batches in flight hide the latency.",
+    "timed, trained",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT)
 NODES, STEPS = scenario.size((2, 1), (4, 40), (8, 4000))
 WIDTH, LAYERS, CONTEXT = scenario.size((8, 1, 16), (32, 1, 16), (128, 4, 64))
-HELD_OUT = scenario.gpt().test
+HELD_OUT = scenario.short_gpt().test
 COUNTS = scenario.size([1, 8], [1, 8, 32], [1, 2, 4, 8, 16, 32, 64, 128])
 DELAYS = scenario.size([1], [1, 10, 100], [1, 3, 10, 30, 100, 300])  # ms from node to node
 
@@ -71,11 +89,13 @@ def train(method, lr, seed):
     return ns.simulate(algorithm, task, cluster, steps=steps, seed=seed, eval_every=steps)
 
 
-trained = scenario.tuned(train, lr=0.01, method=list(METHODS))
+trained = scenario.tuned(train, search={"lr": (1e-3, 0.1)}, trials=6, method=list(METHODS))
 scenario.show(
     f"Trained: a character GPT with so many experts, one to a token, for {STEPS * NODES} batches "
     f"in all. The {NODES} nodes share 8 experts, and are 100 ms apart unless stated.",
-    trained.groupby("method", sort=False).agg(loss=("final_loss", spread), lr=("lr", "first")),
+    trained.groupby("method", sort=False).agg(
+        loss=("final_loss", spread), settings=("settings", "first")
+    ),
 )
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 4.5), layout="constrained")
@@ -92,4 +112,5 @@ axes[1].set(xlabel="Held-out loss of each seed, trained")
 axes[1].set_title("Loss at equal tokens", loc="left", pad=19, weight="bold")
 axes[1].spines[["top", "right"]].set_visible(False)
 axes[1].invert_yaxis()
-scenario.save(figure)
+scenario.show_bigrams(scenario.short_gpt())
+scenario.finish(figure)

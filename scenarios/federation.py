@@ -4,13 +4,35 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import torch
 from common import Scenario, spread
+from verdicts import Verdict, below
 
 import netsim as ns
 from netsim.algorithms import fedavg, fedbuff, train_apart
 
-scenario = Scenario(__doc__, tuning_seeds=2)
+
+def conditions(table):
+    for trouble in ("+ stragglers", "+ churn"):
+        waiting, *others = table.all(trouble, "seconds")
+        halved = all(each.high < waiting.low / 2 for each in others)
+        yield f"with {trouble[2:]}, a deadline and a buffer each halve FedAvg's time", halved
+    pairs = zip(table.all("none", "loss"), table.all("+ uneven data", "loss"), strict=True)
+    yield (
+        "uneven data raises every method's loss by half",
+        all(uneven.low > 1.5 * even.high for even, uneven in pairs),
+    )
+    alone, *federated = table.all("loss")
+    yield "one node is ahead of every federation", all(below(alone, loss) for loss in federated)
+
+
+VERDICT = Verdict(
+    "Partly: a deadline or a buffer handles stragglers and churn, but uneven (non-IID) data "
+    "raises the loss steeply, and no federation here matches one node on the same samples.",
+    "trained",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
 CLIENTS, STEPS, EVERY = scenario.size((4, 2, 2), (40, 30, 5), (80, 500, 10))
-LR = 0.4  # where each search for a learning rate starts
+TUNING = {"search": {"lr": (0.1, 3.0)}, "trials": 6}
 DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 256), batch_size=8)
 DIGITS = DIGITS.replace(optimizer=torch.optim.SGD, schedule=lambda share: 1 - share)
 SERVER = ns.Node(ns.Device(step_time="100 ms"), ns.Link("10 Gbit/s", latency="1 ms"))
@@ -42,18 +64,18 @@ def alone(method, lr, seed):
     return ns.simulate(train_apart(), task, cluster, steps=steps, seed=seed, eval_every=steps)
 
 
-crowd = scenario.tuned(federate, LR, trouble=TROUBLES, method=list(METHODS))
-single = scenario.tuned(alone, LR, method=["one node"])
+crowd = scenario.tuned(federate, **TUNING, trouble=TROUBLES, method=list(METHODS))
+single = scenario.tuned(alone, **TUNING, method=["one node"])
 table = pd.concat([single, crowd], ignore_index=True)
 table["samples"] = [run.tokens for run in table["run"]]
 rows = table.fillna({"trouble": ""}).groupby(["trouble", "method"], sort=False)
 scenario.show(
-    f"Trained: a digit reader on {CLIENTS} clients, a quarter of them at a time, for {EVERY} steps "
-    "of 100 ms. Uneven: a client has mostly one or two digits. Stragglers: a fifth are ten times "
-    "slower. Churn: a client stays for 20 s and is away for 10 s, on average.",
+    f"Trained: an MLP for digits on {CLIENTS} clients, a quarter of them at a time, for {EVERY} "
+    "steps of 100 ms. Uneven: a client has mostly one or two digits. Stragglers: a fifth are ten "
+    "times slower. Churn: a client stays for 20 s and is away for 10 s, on average.",
     rows.agg(
         loss=("final_loss", spread),
-        lr=("lr", "first"),
+        settings=("settings", "first"),
         samples=("samples", "mean"),
         seconds=("seconds", lambda seconds: spread(seconds, 0)),
     ),
@@ -62,4 +84,4 @@ scenario.show(
 figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, value in zip(axes, ["final_loss", "seconds"], strict=True):
     ns.plot.curves(table, x="trouble", y=value, by="method", ax=ax)
-scenario.save(figure)
+scenario.finish(figure)

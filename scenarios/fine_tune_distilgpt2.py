@@ -46,4 +46,4 @@ print(first.explain())
 
 figure, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
 ns.plot.loss(runs, ax=ax)
-scenario.save(figure)
+scenario.finish(figure)

@@ -4,111 +4,157 @@ from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
-from common import Scenario, spread
-from matplotlib.colors import LogNorm
+from common import Scenario, ranged, spread
+from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
-from netsim.algorithms import ddp, diloco
+from netsim.algorithms import ddp, diloco, sparse_loco
+from netsim.demo import projection
 
-scenario = Scenario(__doc__)
-NODES, STEPS, TARGET = scenario.size((2, 2, 9.0), (8, 240, 2.2), (8, 6000, 1.6))
-GPT = scenario.gpt()
-MODELS = {  # the model, the tokens in a node's step, and the GPUs that a node needs to hold it
-    "10M": (partial(ns.tasks.transformer, layers=4, width=256, vocab=25000), 2**14, 1),
-    "124M": (ns.tasks.transformer, 2**16, 1),
-    "1B": (partial(ns.tasks.llama, "1B"), 2**17, 1),
-    "8B": (partial(ns.tasks.llama, "8B"), 2**18, 8),
-    "70B": (partial(ns.tasks.llama, "70B"), 2**19, 64),
-}
-SIZES = scenario.size(["10M", "124M"], list(MODELS), list(MODELS))
 LINKS = {
-    "NVLink, 3,600 Gbit/s": "nvlink-4",
     "InfiniBand, 200 Gbit/s": "infiniband-hdr",
     "Ethernet, 10 Gbit/s": "ethernet-10g",
-    "Home fibre, 920 Mbit/s": "home-fibre-gigabit",
-    "Home fibre, 150 Mbit/s": "home-fibre",
+    "Fibre, 920 Mbit/s": "home-fibre-gigabit",
+    "Fibre, 150 Mbit/s": "home-fibre",
     "Cable, 20 Mbit/s up": "home-cable",
     "DSL, 1 Mbit/s up": "home-dsl",
 }
-SYNCS = {"every step (DDP)": 1, "every 30 steps (DiLoCo)": 30, "every 500 steps (DiLoCo)": 500}
 
 
-def algorithm(every):
-    return ddp() if every == 1 else diloco(every=every)
-
-
-def speed(model, link, sync):
-    """Tokens per second over one round. A node's GPUs act as one device, at no cost."""
-    build, tokens, gpus = MODELS[model]
-    task = build(accumulate=tokens // build().tokens_per_step)
-    one = ns.catalog.device("RTX 4090")
-    device = one.replace(
-        flops=gpus * one.flops, memory=gpus * one.memory, memory_bandwidth=f"{gpus * 1008} GB/s"
+def conditions(trained, projected, timed):
+    *losses, bigrams = trained.all("loss")
+    yield (
+        "every trained method is 5% below the bigrams",
+        all(beats_bigrams(loss, bigrams) for loss in losses),
     )
-    node = ns.Node(device, link)
-    run = ns.simulate(algorithm(sync), task, ns.Cluster(NODES * [node]), steps=sync)
-    alone = ns.simulate(ddp(), task, ns.Cluster([node]), steps=1).tokens_per_second
-    return {"pace": run.tokens_per_second, "alone": alone, "gain": run.tokens_per_second / alone}
+    gaps = [trained[method, "% above DDP"] for method in ("DiLoCo", "SparseLoCo")]
+    yield "DiLoCo and SparseLoCo end 1% to 6% above DDP's loss", all(1 < gap < 6 for gap in gaps)
+    alone = projected["none", "days"]
+    best = [projected[link, "best plan", "days"] for link in LINKS]
+    yield (
+        "on every link, the best plan is ahead of one node",
+        all(below(days, alone) for days in best),
+    )
+    cable = "Cable, 20 Mbit/s up"
+    yield "on cable it is 4 to 6 times as quick", 4 < projected[cable, "best plan", "speed-up"] < 6
+    yield (
+        "on cable, plain DDP is behind one node at its best batch",
+        below(alone, projected[cable, "DDP, uncompressed", "days"]),
+    )
+    yield (
+        "on cable, PowerSGD syncs every step at over twice one node's speed",
+        timed[cable, "PowerSGD"] > 2,
+    )
 
 
-timed = scenario.sweep(speed, sync=SYNCS, link=LINKS, model=SIZES)
-gains = timed.pivot_table("gain", ["sync", "link"], "model", sort=False)
-scenario.show(f"Timed: the tokens per second of {NODES} nodes ÷ those of one node alone.", gains)
+VERDICT = Verdict(
+    "Only plain DDP needs a fast network. With seldom, compressed syncs, eight homes on cable are "
+    "projected to reach a 1B model's loss about five times as soon as one node; on a small model "
+    "such syncs cost about 3% of loss.",
+    "trained, projected",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT)
+NODES, TOKENS = scenario.size((2, 512), (8, 1_536_000), (8, 3_072_000))
+GPT = scenario.gpt()
+BIGRAMS = ns.tasks.bigram_loss(GPT)
+TARGET = 0.8 * BIGRAMS
+HOMES = ns.Cluster(NODES * [ns.Node("RTX 4090", "home-cable")])
+METHODS = {"DDP": ddp(), "DiLoCo": diloco(every=15), "SparseLoCo": sparse_loco(every=15)}
+POWER_SGD = ddp(compress="powersgd", bucket="1 GiB")
+SEARCH = {
+    "lr": (2.5e-3, 2.5e-2),
+    "batch_size": [1, 2, 4],
+    "outer_lr": (0.6, 1.6),
+    "momentum": (0.35, 0.9),
+}
+CHOSEN = scenario.size(dict([*LINKS.items()][:1]), LINKS, LINKS)
 
-delays = {f"{2 * ms:g} ms": ns.Link("1 Gbit/s", latency=f"{ms} ms") for ms in (0.05, 5, 50)}
-delayed = scenario.sweep(speed, sync=SYNCS, model=SIZES[1:3], link=delays)
+
+def gpt(lr, batch_size):
+    return GPT.replace(lr=lr, batch_size=batch_size)
+
+
+def tokens_to_target(run):
+    """In thousands, between the two evaluations on either side of it."""
+    lowest = run.losses["loss"].cummin()
+    return np.interp(-TARGET, -lowest, run.losses["tokens"], right=np.nan) / 1e3
+
+
+def twice_as_long(method, like):
+    """The reported seeds, with the settings of the tuned rows `like`."""
+    settings = {name: like[name].iloc[0] for name in SEARCH if like[name].notna().all()}
+    return scenario.sweep(
+        METHODS[method],
+        gpt,
+        HOMES,
+        tokens=2 * TOKENS,
+        eval_every=150,
+        seed=scenario.seeds,
+        **settings,
+    )
+
+
+trained = scenario.tuned(
+    algorithm=METHODS,
+    task=gpt,
+    cluster=HOMES,
+    tokens=TOKENS,
+    eval_every=150,
+    search=SEARCH,
+    trials=6,
+)
+exact = trained[trained["algorithm"] == "DDP"]
+trained["to target"] = trained["run"].map(tokens_to_target)
+for name, rows in trained.groupby("algorithm"):
+    if rows["to target"].isna().any():
+        longer = twice_as_long(name, rows)
+        trained.loc[rows.index, "to target"] = longer["run"].map(tokens_to_target).to_numpy()
+trained["above"] = 100 * (trained["final_loss"] / exact["final_loss"].mean() - 1)
+trained["MB"] = trained["bytes_sent"] / 1e6
+summary = trained.groupby("algorithm", sort=False).agg(
+    **{
+        "loss": ("final_loss", spread),
+        "% above DDP": ("above", partial(spread, digits=1)),
+        "k tokens to target": ("to target", partial(spread, digits=0)),
+        "MB sent": ("MB", "mean"),
+        "settings": ("settings", "first"),
+    }
+)
+summary.loc["bigrams", "loss"] = f"{BIGRAMS:.3f}"
 scenario.show(
-    "Timed: the same at 1 Gbit/s, by the latency from one node to another.",
-    delayed.pivot_table("gain", ["model", "sync"], "link", sort=False),
+    f"Trained: a GPT of {GPT.workload.parameters:,} parameters on {NODES} nodes and {TOKENS:,} "
+    f"tokens. The target is {TARGET:.3f}, a fifth below the bigrams. A method that misses it gets "
+    "twice the tokens.",
+    summary,
 )
 
-
-def train(method, lr, seed):
-    nodes, every = (1, 1) if method == "one node" else (NODES, SYNCS[method])
-    cluster, steps = ns.Cluster(nodes * [ns.Node("RTX 4090", "home-cable")]), STEPS * NODES // nodes
-    task, often = GPT.replace(lr=lr), max(1, steps // 16)
-    run = ns.simulate(algorithm(every), task, cluster, steps=steps, seed=seed, eval_every=often)
-    return {"run": run, "batches": nodes * run.losses["step"][run.losses["loss"] <= TARGET].min()}
-
-
-trained = scenario.tuned(train, lr=0.01, method=["one node", *list(SYNCS)[:2]])
-clock, shown = timed[timed["model"] == "124M"], [list(LINKS)[row] for row in (1, 3, 4, 5)]
-for link in shown:
-    paces = clock[clock["link"] == link].set_index("sync")["pace"]
-    paces["one node"] = clock["alone"].iloc[0]
-    trained[link] = trained["batches"] * MODELS["124M"][1] / trained["method"].map(paces) / 60
+projected = projection.projection(CHOSEN)
 scenario.show(
-    f"Trained: a character GPT's loss after {STEPS * NODES:,} batches in all, and the batches that "
-    f"it needs for a loss of {TARGET}. Projected: the minutes for as many batches of the 124M.",
-    trained.groupby("method", sort=False).agg(
-        loss=("final_loss", spread),
-        lr=("lr", "first"),
-        batches=("batches", partial(spread, digits=0)),
-        **{link: (link, partial(spread, digits=1)) for link in shown},
+    "Projected: the days that a 1B model on 8 RTX 4090s takes to the loss that data parallelism "
+    "gets from 20B tokens. The batch is in millions of tokens.",
+    projected[["link", "method"]].assign(
+        algorithm="`" + projected["algorithm"] + "`",
+        batch=projected["batch"] / 1e6,
+        days=[ranged(row.days, row.low, row.high) for row in projected.itertuples()],
+        **{"speed-up": projected["speed_up"]},
     ),
 )
 
-figure, axes = plt.subplots(1, 3, figsize=(12.4, 5.7), sharey=True, layout="constrained")
-for ax, sync in zip(axes, SYNCS, strict=True):
-    cells = np.vstack([gains.loc[sync], np.ones(len(SIZES))])
-    ax.pcolormesh(cells, cmap="RdBu", norm=LogNorm(1 / 12, 12), edgecolor="white", linewidth=2)
-    for (row, column), gain in np.ndenumerate(cells):
-        text = f"{gain:.1f}×" if gain > 0.095 else f"1/{float(f'{1 / gain:.2g}'):.0f}"
-        colour = "black" if 1 / 4 < gain < 3.9 else "white"
-        ax.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=11)
-    ax.axhline(3, color="black", linewidth=2)  # the internet begins here
-    ax.set_xticks(np.arange(len(SIZES)) + 0.5, SIZES)
-    ax.set_yticks(np.arange(len(cells)) + 0.5, [*LINKS, "One node alone"])
-    ax.set(ylim=(len(cells), 0), xlabel="Parameters", frame_on=False)
-    ax.tick_params(length=0, labelsize=11)
-    ax.set_title(f"Sync {sync}", weight="bold")
-figure.suptitle(
-    f"How fast {NODES} nodes train, against one alone: blue is faster, red is slower", size=16
+
+def speed_up(method, link):
+    """At the batch of one node alone."""
+    alone = projected["days"][0] * 86400 / projection.TOKENS
+    return alone * projection.timed(method, link, 2**19).tokens_per_second
+
+
+every_step = {"DDP": ddp(), "PowerSGD": POWER_SGD}
+timed = scenario.sweep(speed_up, method=every_step, link=CHOSEN)
+scenario.show(
+    "Timed: the same model's tokens per second ÷ one node's, when every step of 0.5M tokens syncs.",
+    timed.pivot_table("value", "link", "method", sort=False),
 )
-figure.supxlabel(
-    "Simulated tokens per second, timed only. A node is one RTX 4090, or 8 for the 8B and 64 for "
-    "the 70B.\nSyncing seldom also learns less from each token, which this picture leaves out.",
-    size=10,
-    color="0.35",
-)
-scenario.save(figure)
+
+figure, ax = plt.subplots(figsize=(10, 5.6), layout="constrained")
+projection.draw(projected, ax)
+scenario.finish(figure)

@@ -1,64 +1,91 @@
 """Claim 10: synchronous peer-to-peer averaging may work with very large batches."""
 
-import math
-
 import matplotlib.pyplot as plt
-from common import Scenario, spread
+from common import Scenario, ranged
+from verdicts import Verdict, below
 
 import netsim as ns
-from netsim.algorithms import ddp, gossip, train_apart
+from netsim.algorithms import ddp, gossip
+from netsim.demo import projection
 
-scenario = Scenario(__doc__, tuning_seeds=2)
-NODES, SAMPLES, TARGET = scenario.size((2, 512, 2.4), (8, 40960, 0.2), (16, 204800, 0.1))
-BATCHES = scenario.size([64, 128], [64, 128, 256, 512, 1024], [32, 64, 128, 256, 512, 1024])
-DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 256))
-LINKS = ["home-cable", "home-fibre-gigabit"]
-METHODS = {  # the algorithm, and its nodes
-    "all-reduce": (ddp(bucket="1 GiB"), NODES),
-    "gossip": (gossip(), NODES),
-    "one node": (train_apart(), 1),
+
+def conditions(best, by_batch):
+    alone = best["none", "days"]
+    fibre = best["home-fibre-gigabit", "all-reduce", "days"]
+    yield (
+        "on gigabit fibre, all-reduce at its quickest batch is ahead of one node",
+        below(fibre, alone),
+    )
+    yield (
+        "that batch is at least twice one node's",
+        best["home-fibre-gigabit", "all-reduce", "batch"] >= 2 * best["none", "batch"],
+    )
+    plain = [best["home-cable", method, "days"] for method in ("all-reduce", "gossip, at best")]
+    yield (
+        "on cable, all-reduce and gossip are behind one node at every batch",
+        all(below(alone, days) for days in plain),
+    )
+    yield "no method is quickest at a batch above 8M tokens", max(best.all("batch")) <= 8
+    yield (
+        "on cable, PowerSGD is ahead of one node if it costs no loss",
+        below(best["home-cable", "PowerSGD, at best", "days"], alone),
+    )
+
+
+VERDICT = Verdict(
+    "On gigabit fibre, yes: a large batch lets eight homes beat one node. On cable no batch is "
+    "enough without compression, since a batch past a few million tokens wastes more than it "
+    "saves.",
+    "projected",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT)
+BATCHES = scenario.size(projection.BATCHES[:2], *2 * [projection.BATCHES])
+LINKS = scenario.size(["home-cable"], *2 * [["home-fibre-gigabit", "home-fibre", "home-cable"]])
+METHODS = {  # the algorithm, and the one whose loss the law gives it
+    "all-reduce": (ddp(), ddp()),
+    "DeMo": (ddp(compress="demo"), ddp(compress="demo")),
+    "PowerSGD, at best": (ddp(compress="powersgd", bucket="1 GiB"), ddp()),
+    "gossip, at best": (gossip(), ddp()),
 }
 
 
-def cluster(nodes, link="home-cable"):
-    return ns.Cluster(nodes * [ns.Node("RTX 4090", link)])
+def project(link, method, batch):
+    algorithm, like = method
+    return projection.days_to_match(projection.timed(algorithm, link, batch, rounds=3), like, batch)
 
 
-def train(method, batch, lr, seed):
-    algorithm, nodes = METHODS[method]
-    task = DIGITS.replace(batch_size=batch // nodes, lr=lr)
-    until = {"steps": SAMPLES // batch, "stop_at_loss": TARGET, "eval_every": 1}
-    run = ns.simulate(algorithm, task, cluster(nodes), **until, seed=seed)
-    return {"run": run, "steps": run.steps if run.final_loss <= TARGET else math.nan}
-
-
-def seconds(row, link):
-    """A GPT-2 small's time for those steps, with one sequence in place of each image."""
-    if math.isnan(row.steps):
-        return math.nan
-    algorithm, nodes = METHODS[row.method]
-    large = ns.tasks.transformer(batch_size=row.batch // nodes)
-    steps = int(row.steps)
-    run = ns.simulate(algorithm, large, cluster(nodes, link), steps=steps, check_memory=False)
-    return run.seconds
-
-
-table = scenario.tuned(train, lr=0.02, lowest="steps", method=list(METHODS), batch=BATCHES)
-for link in LINKS:
-    table[link] = [seconds(row, link) for row in table.itertuples()]
+alone = ns.plan("1B", nodes=1, gpu=projection.GPU, link="home-cable", tokens=projection.TOKENS).best
+table = scenario.sweep(project, link=LINKS, method=METHODS, batch=BATCHES)
+table["batch"] /= 2**20
+table["text"] = [ranged(row.days, row.low, row.high) for row in table.itertuples()]
+best = table.loc[table.groupby(["link", "method"], sort=False)["days"].idxmin()]
+best = best.set_index(["link", "method"])[["batch", "text"]].set_axis(["batch", "days"], axis=1)
+one = ranged(alone.days_to_match, alone.match_low, alone.match_high)
+best.loc[("none", "one node"), :] = alone.batch / 2**20, one
 scenario.show(
-    f"Trained: the steps that a digit reader needs for a loss of {TARGET}, with this batch over "
-    f"all {NODES} nodes. Timed: the minutes that a GPT-2 small on RTX 4090s takes for those steps.",
-    table.groupby(["method", "batch"]).agg(
-        steps=("steps", lambda steps: spread(steps, 0)),
-        lr=("lr", "first"),
-        **{link: (link, lambda seconds: spread(seconds / 60, 1)) for link in LINKS},
+    "Projected: the days that a 1B model on 8 RTX 4090s takes to the loss that the best batch gets "
+    "from 20B tokens, at each method's quickest batch, in units of 2²⁰ tokens. Every step syncs.",
+    best,
+)
+scenario.show(
+    "Projected: the same days, by the batch.",
+    table.pivot_table("days", ["link", "method"], "batch", sort=False).rename(
+        columns="{:g}".format
     ),
 )
 
-figure, axes = plt.subplots(1, 3, figsize=(13, 4.2), layout="constrained")
-ns.plot.curves(table, x="batch", y="steps", by="method", ax=axes[0])
-for ax, link in zip(axes[1:], LINKS, strict=True):
-    times, title = table.assign(time_to_loss=table[link]), f"Timed as GPT-2: {link}"
-    ns.plot.curves(times, x="batch", y="time_to_loss", by="method", title=title, ax=ax)
-scenario.save(figure)
+figure = plt.figure(figsize=(12, 4.6), layout="constrained")
+axes = figure.subplots(1, len(LINKS), sharey=True, squeeze=False)[0]
+for ax, (link, own) in zip(axes, table.groupby("link", sort=False), strict=True):
+    for method, rows in own.groupby("method", sort=False):
+        ax.plot(rows["batch"], rows["days"], "o-", label=method)
+        ax.fill_between(rows["batch"], rows["low"], rows["high"].clip(upper=1e4), alpha=0.12)
+    ax.axhline(alone.days_to_match, color="black", linestyle=":", label="one node")
+    ax.set(xscale="log", yscale="log", ylim=(1, 1000), title=link)
+    ax.set(xlabel="Batch, in 2²⁰ tokens", ylabel="Days to the same loss")
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.label_outer()
+figure.suptitle("Projected: a 1B model on 8 homes that sync every step", weight="bold")
+figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=5, frameon=False)
+scenario.finish(figure)

@@ -2,10 +2,11 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import Scenario, library_source, spread
+from common import Scenario, spread
 
 import netsim as ns
 from netsim.algorithms import ddp, diloco, sparse_loco
+from netsim.tasks.code import library_source
 
 scenario = Scenario(__doc__)
 SMALL, LARGE = scenario.size(((4, 8, 12), 28), ((16, 24, 32), 76), ((48, 64, 96, 128), 268))
@@ -87,4 +88,4 @@ for (name, loss), shift in zip(projected.items(), (0.93, 1, 1.07), strict=True):
 ax.set(xscale="log", xlabel="Parameters", ylabel="Held-out loss")
 ax.set_title("Dots are trained. Bars are projected from the three lines.")
 ax.legend()
-scenario.save(figure)
+scenario.finish(figure)

@@ -6,11 +6,35 @@ import matplotlib.pyplot as plt
 import torch
 from common import Scenario, spread
 from torch.utils.data import TensorDataset
+from verdicts import Verdict, below
 
 import netsim as ns
 from netsim.algorithms import train_apart
 
-scenario = Scenario(__doc__, tuning_seeds=2)
+
+def conditions(table):
+    same, similar, dissimilar = (
+        table[tasks, "one base, averaged", "loss"]
+        for tasks in ("the same", "similar", "dissimilar")
+    )
+    right = table["the same", "one base, averaged", "% right"]
+    yield "on one task, the mean from one base reads over 90% of the digits", right > 90
+    yield "its loss rises as the tasks differ", below(same, similar) and below(similar, dissimilar)
+    unrelated = table["the same", "unrelated, averaged", "loss"]
+    yield (
+        "on one task, the mean of unrelated models has over twice its loss",
+        unrelated.low > 2 * same.high,
+    )
+
+
+VERDICT = Verdict(
+    "True, by degrees: the mean of two fine-tunes of one base is good when their task is the "
+    "same, and falls behind as the tasks differ. The mean of unrelated models is poor even on one "
+    "task.",
+    "trained",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
 BASE_STEPS, STEPS = scenario.size((2, 2), (200, 100), (2000, 1000))
 DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 512))
 TASKS = {  # each is two ways to alter the images
@@ -66,15 +90,17 @@ def merge(tasks, method, lr, seed):
     return {"final_loss": ns.merging.loss(both, merged), "% right": right}
 
 
-table = scenario.tuned(merge, lr=0.005, tasks=CHOSEN, method=list(MERGES))
+table = scenario.tuned(
+    merge, search={"lr": (1e-3, 0.05)}, trials=6, tasks=CHOSEN, method=list(MERGES)
+)
 scenario.show(
-    f"Trained: a digit reader, fine-tuned for {STEPS} steps on each of two tasks. The loss is over "
-    "both. The same: images moved right. Similar: moved right, or down. Dissimilar: upside down, "
-    "or transposed negatives.",
+    f"Trained: an MLP for digits, fine-tuned for {STEPS} steps on each of two tasks. The loss is "
+    "over both. The same: images moved right. Similar: moved right, or down. Dissimilar: upside "
+    "down, or transposed negatives.",
     table.groupby(["tasks", "method"], sort=False).agg(
         loss=("final_loss", spread),
         **{"% right": ("% right", lambda shares: spread(shares, 0))},
-        lr=("lr", "first"),
+        settings=("settings", "first"),
     ),
 )
 
@@ -82,4 +108,4 @@ figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, value in zip(axes, ["final_loss", "% right"], strict=True):
     ns.plot.curves(table, x="tasks", y=value, by="method", ax=ax)
 axes[1].get_legend().remove()
-scenario.save(figure)
+scenario.finish(figure)

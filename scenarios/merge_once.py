@@ -5,14 +5,36 @@ from statistics import fmean
 import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario, spread
+from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
 from netsim.algorithms import train_apart
 
-scenario = Scenario(__doc__)
+
+def conditions(losses, baseline):
+    one, several = (
+        losses[400, f"merged, {case}", "loss"] for case in ("one start", "several starts")
+    )
+    copy = losses[400, "merged, one start", "a copy alone"]
+    yield (
+        "no merged model is 5% below the bigrams",
+        not beats_bigrams(one, baseline["bigrams", "loss"]),
+    )
+    yield "after 400 steps, the merge from one start is no better than a copy", not below(one, copy)
+    yield "the merge from several starts is worse than that from one", below(one, several)
+
+
+VERDICT = Verdict(
+    "Can't be told at this size: the copies hardly beat a table of letter pairs. In these short "
+    "runs a merge from one start gains nothing, and one from several starts fails.",
+    "trained",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT)
 COPIES = 4
 LENGTHS = scenario.size([2, 4], [25, 100, 400], [100, 400, 1600, 6400])
-GPT = scenario.gpt()
+GPT = scenario.short_gpt()
+RATES = {"lr": (1e-3, 0.1)}
 METHODS = {  # the nodes, and whether they start from the same weights
     "merged, one start": (COPIES, True),
     "merged, several starts": (COPIES, False),
@@ -29,12 +51,16 @@ def train(method, steps, lr, seed):
     return {"run": run, "copy": fmean(ns.merging.loss(task, c) for c in run.replicas.values())}
 
 
-table = scenario.tuned(train, lr=0.01, method=list(METHODS), steps=LENGTHS)
+table = scenario.tuned(train, search=RATES, trials=6, method=list(METHODS), steps=LENGTHS)
 scenario.show(
     f"Trained: {COPIES} copies of a character GPT, each on its own share of the text, for so many "
     f"steps each. One node takes {COPIES} times the steps.",
     table.groupby(["steps", "method"]).agg(
-        **{"loss": ("final_loss", spread), "a copy alone": ("copy", spread), "lr": ("lr", "first")}
+        **{
+            "loss": ("final_loss", spread),
+            "a copy alone": ("copy", spread),
+            "settings": ("settings", "first"),
+        }
     ),
 )
 
@@ -43,4 +69,5 @@ copies = copies.assign(method="a copy alone, one start", final_loss=copies["copy
 figure, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
 ns.plot.curves(pd.concat([table, copies], ignore_index=True), x="steps", by="method", ax=ax)
 ax.set_xlabel("Steps of each copy before the merge")
-scenario.save(figure)
+scenario.show_bigrams(GPT)
+scenario.finish(figure)

@@ -2,14 +2,48 @@
 
 import matplotlib.pyplot as plt
 from common import Scenario
+from verdicts import Verdict
 
 import netsim as ns
-from netsim.algorithms import ddp, fsdp, pipeline
+from netsim.algorithms import ddp, diloco, fsdp, nest, pipeline, sparse_loco
 
-scenario = Scenario(__doc__)
+
+def conditions(memory, speeds, nested):
+    def kept(scheme, link):
+        return [
+            speeds[size, scheme, link] / speeds[size, scheme, "nvlink-3"] for size in ("8B", "70B")
+        ]
+
+    yield "the 8B doesn't fit one A100", memory["8B", "unsplit"] > 85.9
+    yield (
+        "on 10G, tensor parallelism and sharding keep under 15% of their speed on NVLink",
+        max(*kept("tensor", "ethernet-10g"), *kept("sharded", "ethernet-10g")) < 0.15,
+    )
+    yield (
+        "the 8B's and the 70B's pipelines keep over 70% there",
+        min(kept("pipeline", "ethernet-10g")) > 0.7,
+    )
+    yield (
+        "on cable they keep under 5%, even in 4 bits",
+        max(kept("pipeline, int4", "home-cable")) < 0.05,
+    )
+    yield (
+        "sites with SparseLoCo between them keep over half on cable",
+        nested["SparseLoCo", "home-cable"] > 0.5 * nested["SparseLoCo", "infiniband-hdr"],
+    )
+
+
+VERDICT = Verdict(
+    "Right for tensor parallelism and sharding. Pipelines keep most of their speed on 10G "
+    "Ethernet and next to none on cable. Sites that each hold the whole model, and sync seldom, "
+    "keep most of theirs even there.",
+    "timed",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT)
 GPUS = scenario.size({"1B": 2}, {"1B": 8, "8B": 8, "70B": 32}, {"1B": 16, "8B": 32, "70B": 64})
 LINKS = ["nvlink-3", "infiniband-hdr", "ethernet-10g", "home-fibre-gigabit", "home-cable"]
-SCHEMES = ["pipeline", "pipeline, int8", "sharded", "tensor"]
+SCHEMES = ["pipeline", "pipeline, int8", "pipeline, int4", "sharded", "tensor"]
 EACH = 4  # sequences in a step, for each GPU
 
 
@@ -22,6 +56,7 @@ def step(model, scheme, link):
         "sharded": (fsdp(), EACH),
         "pipeline": (pipeline(microbatches=batch, schedule="1f1b"), batch),
         "pipeline, int8": (pipeline(microbatches=batch, schedule="1f1b", compress="int8"), batch),
+        "pipeline, int4": (pipeline(microbatches=batch, schedule="1f1b", compress="int4"), batch),
         # A Llama's 8 key-value heads allow 8 slices. Further GPUs become stages.
         "tensor": (pipeline(microbatches=gpus // 2, schedule="1f1b", tensor=min(gpus, 8)), batch),
     }[scheme]
@@ -43,6 +78,31 @@ scenario.show(
     table.pivot_table("tokens_per_second", ["model", "scheme"], "link", sort=False),
 )
 
+SITES, SHARDED = scenario.size((2, "1B"), (4, "8B"), (8, "8B"))
+EVERY = scenario.size(1, 100, 100)
+ACROSS = {  # the algorithm, and the steps in its round
+    "sharded over all": (fsdp(), 1),
+    "DiLoCo in int8": (nest(diloco(every=EVERY, compress="int8"), fsdp(), per="node"), EVERY),
+    "SparseLoCo": (nest(sparse_loco(every=EVERY), fsdp(), per="node"), EVERY),
+}
+
+
+def across_sites(between, link):
+    algorithm, steps = between
+    task = ns.tasks.llama(SHARDED, batch_size=EACH, accumulate=4, recompute=True)
+    sites = ns.Cluster(SITES * [ns.Node("A100", link, gpus=8, interconnect="nvlink-3")])
+    return {"pace": ns.simulate(algorithm, task, sites, steps=steps).tokens_per_second}
+
+
+nested = scenario.sweep(
+    across_sites, between=ACROSS, link=scenario.size(LINKS[1:2], *2 * [LINKS[1:]])
+)
+scenario.show(
+    f"Timed: tokens per second of Llama {SHARDED} on {SITES} sites of 8 A100s, with one link for "
+    f"each site. The last two rows shard within a site, and sync every {EVERY} steps.",
+    nested.pivot_table("pace", "between", "link", sort=False),
+)
+
 figure = plt.figure(figsize=(13, 4.5), layout="constrained")
 axes = figure.subplots(1, len(GPUS), sharey=True, squeeze=False)[0]
 for ax, (model, rows) in zip(axes, table.groupby("model", sort=False), strict=True):
@@ -54,4 +114,4 @@ for ax, (model, rows) in zip(axes, table.groupby("model", sort=False), strict=Tr
         title=f"Llama {model} on {GPUS[model]} A100s",
         ax=ax,
     )
-scenario.save(figure)
+scenario.finish(figure)

@@ -27,7 +27,7 @@ def code_gpt(
     """`char_gpt` on 3.8 MB of the standard library's source, for comparing methods by their loss.
 
     The defaults suit 8 workers and 3,000 steps, which read less than half of the text and give
-    DiLoCo 100 rounds of 30 steps. Much shorter runs overstate what syncing seldom costs. The text
+    DiLoCo 200 rounds of 15 steps. Much shorter runs overstate what syncing seldom costs. The text
     differs between versions of Python, and so do the losses; the task's name carries a hash of it.
 
     Args:

@@ -1,22 +1,47 @@
-"""Claim 5: between two trained copies lies a hill, since a network is not linear."""
+"""Claim 5: between two trained copies lies a loss barrier, since a network is not linear."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario, spread
 from torch import nn
+from verdicts import Verdict
 
 import netsim as ns
 from netsim.algorithms import train_apart
 
-scenario = Scenario(__doc__, tuning_seeds=2)
+
+def conditions(table):
+    one, two, matched = (
+        [table[network, 300, f"barrier, {case}"] for network in ("linear", "relu", "tanh")]
+        for case in ("one start", "two starts", "matched")
+    )
+    yield (
+        "after 300 steps from one start, no barrier reaches 0.1",
+        all(each.high < 0.1 for each in one),
+    )
+    yield (
+        "from two starts, linear, ReLU and tanh networks have one above 0.1",
+        all(each.low > 0.1 for each in two),
+    )
+    removed = [after.high < before.low / 2 for before, after in zip(two, matched, strict=True)]
+    yield "matching removes over half of each", all(removed)
+
+
+VERDICT = Verdict(
+    "Only between copies from different starts, and the activation is not the cause: a deep "
+    "linear network has the barrier too, and matching the hidden units removes most of it.",
+    "trained",
+    conditions,
+)
+scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
 NETWORKS = scenario.size(["one layer", "relu"], *2 * [["one layer", "linear", "relu", "tanh"]])
 LENGTHS = scenario.size([4], [30, 300], [20, 100, 400, 2000])
-LR = 0.01  # where each search for a learning rate starts
+TUNING = {"search": {"lr": (1e-3, 0.3)}, "trials": 6}
 WIDTH = scenario.size(8, 64, 512)
 
 
 def digits(network):
-    if network == "one layer":  # its loss is convex in the weights, so it can have no hill
+    if network == "one layer":  # its loss is convex in the weights, so it can have no barrier
         model = lambda: nn.Sequential(nn.Flatten(), nn.Linear(64, 10))  # noqa: E731
         return ns.tasks.digits().replace(model=model)
     return ns.tasks.digits(WIDTH, activation=network)
@@ -51,16 +76,16 @@ def pair(network, steps, lr, seed):
 
 
 CASES = ["one start", "two starts", "matched"]
-table = scenario.tuned(pair, LR, lowest="copy", network=NETWORKS, steps=LENGTHS)
-single = scenario.tuned(alone, LR, network=NETWORKS, steps=LENGTHS)
-table[["one node", "its lr"]] = single[["final_loss", "lr"]]
+table = scenario.tuned(pair, **TUNING, minimize="copy", network=NETWORKS, steps=LENGTHS)
+single = scenario.tuned(alone, **TUNING, network=NETWORKS, steps=LENGTHS)
+table[["one node", "its settings"]] = single[["final_loss", "settings"]]
 scenario.show(
-    "Trained: two copies of a digit reader, each on half the images. A hill is the loss of their "
-    "mean, less the mean of their losses. One node takes twice the steps.",
+    "Trained: two copies of an MLP for digits, each on half the images. A barrier is the loss of "
+    "their mean, less the mean of their losses. One node takes twice the steps.",
     table.groupby(["network", "steps"], sort=False).agg(
-        **{"one node's loss": ("one node", spread), "its lr": ("its lr", "first")},
-        **{"a copy's loss": ("copy", spread), "lr": ("lr", "first")},
-        **{f"hill, {case}": (case, spread) for case in CASES},
+        **{"one node's loss": ("one node", spread), "its settings": ("its settings", "first")},
+        **{"a copy's loss": ("copy", spread), "settings": ("settings", "first")},
+        **{f"barrier, {case}": (case, spread) for case in CASES},
     ),
 )
 
@@ -78,4 +103,4 @@ for ax, network in zip(axes, NETWORKS, strict=True):
     )
     ax.set(xlabel="From one copy to the other", ylabel="Held-out loss")
     ax.label_outer()
-scenario.save(figure)
+scenario.finish(figure)
