@@ -60,5 +60,6 @@ nav:
       - performance.md
       - limits.md
   - findings.md
+  - case-studies.md
   - reference.md
   - contributing.md

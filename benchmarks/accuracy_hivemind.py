@@ -64,26 +64,27 @@ def measurements() -> list[Measured]:
     ]
 
 
-def cluster(case: Measured) -> ns.Cluster:
-    """Each pair of peers has the round trip and the rate that one TCP stream was measured at."""
+def cluster(case: Measured, streams: int = 1) -> ns.Cluster:
+    """Each pair of peers has its measured round trip, and each TCP stream its measured rate."""
     links = {(row["a"], row["b"]): row for row in csv_rows("hivemind-links.csv")}
+    rates = {pair: float(row["one_stream_gbit_s"]) for pair, row in links.items()}
     node = ns.Node(ns.Device(step_time=f"{case.batch_seconds} s"), ns.Link("7 Gbit/s"))
     return ns.topologies.regions(
         {site: count * [node] for site, count in case.peers.items()},
         round_trip={pair: f"{row['round_trip_ms']} ms" for pair, row in links.items()},
-        bandwidth={pair: f"{row['one_stream_gbit_s']} Gbit/s" for pair, row in links.items()},
+        bandwidth={pair: f"{streams * rate} Gbit/s" for pair, rate in rates.items()},
         transport="hivemind",
     )
 
 
-def simulated(case: Measured) -> ns.Run:
+def simulated(case: Measured, peers: ns.Cluster | None = None) -> ns.Run:
     """One round. The step time is given, so of the model only its size matters."""
     width = 64
     task = ns.tasks.transformer(
         layers=1, width=width, context=1, vocab=case.parameters // width, dtype=torch.float32
     )
     algorithm = large_batch(batches=case.batches, compress="fp16")
-    return ns.simulate(algorithm, task, cluster(case), steps=case.batches // case.count)
+    return ns.simulate(algorithm, task, peers or cluster(case), steps=case.batches // case.count)
 
 
 def scored() -> list[tuple[ns.Run, float]]:

@@ -64,11 +64,6 @@ def pipeline_table() -> str:
     )
 
 
-def all_reduce_seconds(nodes: int, size: float, rates: Sequence[str]) -> list[float]:
-    clusters = (ns.Cluster(nodes * [ns.Node("H100", ns.Link(rate))]) for rate in rates)
-    return [ns.collective_time(cluster, "all_reduce", size) for cluster in clusters]
-
-
 def scaling(group_size: int | None, batch_size: int) -> float:
     """A step's time on 128 GPUs as a share of its time on 512, with the same batch on each."""
     task: Workload = ns.tasks.transformer(
@@ -97,14 +92,6 @@ def range_checks() -> Iterator[list[str]]:
         where = "below" if reported < low else "above" if reported > high else "inside"
         return [case, form.format(reported), f"{form.format(low)} to {form.format(high)}", where]
 
-    syncs = all_reduce_seconds(4, 2.2e9, ["127 Mbit/s", "935 Mbit/s"])
-    yield row("OpenDiLoCo, all-reduce", 300, syncs, "{:.0f} s")
-    busy = [67.5 * 60 / (67.5 * 60 + sync) for sync in syncs]
-    yield row("OpenDiLoCo, lowest utilization", 0.90, busy, "{:.1%}")
-    yield row("OpenDiLoCo, highest utilization", 0.95, busy, "{:.1%}")
-    syncs = all_reduce_seconds(14, 10e9, ["500 Mbit/s", "4 Gbit/s"])
-    for where, seconds in {"in the USA": 103, "with Europe": 382, "worldwide": 469}.items():
-        yield row(f"INTELLECT-1, all-reduce {where}", seconds, syncs, "{:.0f} s")
     for name, group_size, reported in ("MiCS", 128, 0.994), ("ZeRO-3", None, 0.72):
         ends = [scaling(group_size, batch_size) for batch_size in (1, 32)]
         yield row(f"{name}, scaling from 128 to 512 GPUs", reported, ends, "{:.1%}")
