@@ -49,7 +49,6 @@ class Network:
         self.rates = ChangingRates(self._wiring)
         self._sharing = Sharing(self.rates.capacity)
         self._agenda = Agenda(env, self._share)
-        self.is_timer = self._agenda.is_timer
         self._crowds = Crowds(self._sharing, self._agenda, self._flowed)
         self._mirrors = Mirrors(cluster, self._wiring)
         self._queues = TransferQueues()
@@ -163,32 +162,6 @@ class Network:
         """
         carried = self._counters.carried(self._progress())
         return self._counters.rows(carried, self.env.now + self._skipped)
-
-    # For a run that skips its cycles
-
-    def pending(self, events: Iterable[tuple[float, list[Any]]]) -> list[tuple[float, object]]:
-        """SimPy's events, with its own in place of its timers, but for the changes of rate."""
-        others = [each for each in events if not any(map(self._agenda.is_timer, each[1]))]
-        own = self._agenda.pending()
-        return [*others, *((wait, (do, it)) for wait, do, it in own if do != self._review)]
-
-    def past(self) -> object:
-        """What its hosts remember of earlier traffic."""
-        return self._planner.untuned and self._planner.untuned.past(self.env.now)
-
-    def delivered(self) -> tuple[float, Floats]:
-        """The bytes of the phases that have ended: those that left any node, and by link."""
-        return self._counters.bytes_sent, self._counters.carried(())
-
-    def skip(self, seconds: float, bytes_sent: float, carried: Floats) -> None:
-        """The clock leaves out a stretch, in which so much was `delivered` and no rate changed."""
-        self._skipped += seconds
-        self._agenda.skip(seconds)
-        self._counters.add_totals(bytes_sent, carried)
-        for transfer in self._moving:
-            if transfer.phase.load.varying:
-                self._agenda.call_off(transfer.review)
-                self._read_rates(transfer)
 
     # A transfer's life: _enqueue, _start, then _flow and _flowed for each phase, and _arrive.
 

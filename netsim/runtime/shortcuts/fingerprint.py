@@ -40,7 +40,7 @@ _LEFT_OUT = {
     "Rounds": ("_admissions", "_since_admission", "_total_seen", "_evaluated_at"),
     "Replica": ("drawn",),
     "Work": ("first_step",),
-    "Network": ("_skipped",),
+    "SkippingNetwork": ("_skipped",),
     "ChangingRates": ("_holds_until",),
     "Transfer": ("entry", "review"),
     "_Crowd": ("entry",),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from netsim.network.engine import Network
+from netsim.network.skipping import SkippingNetwork
 from netsim.runtime.evaluation import Arrival, Evaluations, Point
 from netsim.runtime.job import Job
 from netsim.runtime.simulated.admission import Admission
@@ -31,7 +31,7 @@ class Machine:
         cluster = job.setup.cluster
         if job.setup.schedule != cluster.schedule:
             cluster = cluster.replace(schedule=job.setup.schedule)
-        self.network = Network(self.env, cluster, seed=job.setup.seed, replica=job.replica)
+        self.network = SkippingNetwork(self.env, cluster, seed=job.setup.seed, replica=job.replica)
         self.evaluations = Evaluations(job, self.reading, report)
         self.backlog = Backlog(job)
         self.exchange = Exchange(self.env, self.network, job)
