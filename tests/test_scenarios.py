@@ -107,6 +107,7 @@ def test_make_findings_publishes_resumes_and_fails_with_a_verdict(
 ):
     page = docs / "findings" / "two_gpus.md"
     monkeypatch.setattr(findings, "SCENARIOS", docs.parent)
+    monkeypatch.setattr(findings, "CASES", docs.parent / "cases")
     monkeypatch.setattr(findings, "DOCS", docs)
 
     def run_here(name, out):
