@@ -15,6 +15,7 @@ from netsim.runtime.algorithm import Algorithm
 from netsim.units import Seconds, format_time
 
 SHAPES = {"layers": 2, "width": 128, "vocab": 1000, "context": 128}
+SUSPECTS = 6
 # The settings make each take a few rounds. `sparse_loco` is left out: its traffic grows with N².
 ALGORITHMS = [
     *(each(every=2) for each in (a.async_diloco, a.diloco, a.fedavg, a.fedbuff, a.local_sgd)),
@@ -40,9 +41,16 @@ def diloco_with_churn() -> Result:
 
 
 def every_algorithm() -> Result:
-    """The worst of them, on 1,000 nodes ÷ on 100, equal or unequal, with no shortcut."""
+    """The worst of them, on 1,000 nodes ÷ on 100, equal or unequal, with no shortcut.
+
+    The worst of fifty single measurements is mostly noise, so the worst few get a median of three.
+    """
     playing.SHORTCUTS = False
-    worst = max(_tenfold(each, crowd, 1000) for each in ALGORITHMS for crowd in (_equal, _unequal))
+    crowds = _equal, _unequal
+    cases = [partial(_tenfold, each, crowd, 1000) for each in ALGORITHMS for crowd in crowds]
+    results = sorted(((case(), case) for case in cases), key=lambda pair: pair[0])
+    medians = [sorted([first, case(), case()])[1] for first, case in results[-SUSPECTS:]]
+    worst = max(*medians, results[-SUSPECTS - 1][0])
     return worst._replace(peak_bytes=_peak())
 
 
