@@ -46,16 +46,6 @@ class Scenario:
         """The one of the three that the flags ask for."""
         return quick if self.flags.quick else full if self.flags.full else default
 
-    def gpt(self) -> ns.Task:
-        """The default experiment's GPT, in a shape that suits the size."""
-        shape = self.size((8, 1, 32), (32, 1, 32), (64, 2, 32))
-        return ns.tasks.code_gpt(*shape, test_samples=self.size(8, 1024, None))
-
-    def short_gpt(self) -> ns.Task:
-        """A GPT on English text, for the scripts that train too briefly to need more of it."""
-        shape = self.size((8, 1, 16), (32, 1, 16), (128, 4, 64))
-        return ns.tasks.char_gpt(*shape, batch_size=8, test_samples=self.size(32, 360, None))
-
     def sweep(self, *what: Any, **axes: Any) -> pd.DataFrame:
         """`ns.sweep`, which resumes. A cell that fails ends the script."""
         return _whole(ns.sweep(*what, **self._running, **axes))
@@ -66,12 +56,14 @@ class Scenario:
         search: Mapping[str, Any],
         trials: int,
         minimize: str | None = None,
+        reported: Mapping[str, Any] | None = None,
         **axes: Any,
     ) -> pd.DataFrame:
         """Tune each combination of the axes with `ns.tune`, and run its winner on other seeds.
 
         The table has a row for each reported seed, and a column for each searched setting. Its
         column "settings" has them as text, with "(edge)" after one at an end of its range.
+        `reported` replaces some of the axes in those runs.
         """
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "a best trial lies at the edge")
@@ -90,9 +82,10 @@ class Scenario:
         tables = []
         for winner in tried[tried["best"]].to_dict("records"):
             settings = {name: winner[name] for name in search if pd.notna(winner[name])}
-            table = self.sweep(*what, **_narrowed(axes, winner), **settings, seed=self.seeds)
+            own = {**_narrowed(axes, winner), **settings, **(reported or {})}
+            table = self.sweep(*what, **own, seed=self.seeds)
             edges = winner["at_edge"].split(", ")
-            text = [f"{name}={settings[name]:g}" + " (edge)" * (name in edges) for name in settings]
+            text = [_setting(name, value, name in edges) for name, value in settings.items()]
             tables.append(table.assign(**settings, settings=", ".join(text)))
         return pd.concat(tables, ignore_index=True)
 
@@ -106,11 +99,6 @@ class Scenario:
         self._tables.append("\n".join([title, "", *lines, ""]))
         print(self._tables[-1], flush=True)
         self.stem.with_suffix(".md").write_text("\n".join(self._tables), encoding="utf-8")
-
-    def show_bigrams(self, task: ns.Task) -> None:
-        """Print the loss that a language model has to beat."""
-        table = pd.DataFrame({"model": ["bigrams"], "loss": [f"{ns.tasks.bigram_loss(task):.3f}"]})
-        self.show("Counted: a table of letter pairs, on the same text.", table)
 
     def finish(self, figure: Figure) -> None:
         """Write the figure. At the default size, fail unless the tables bear out the verdict."""
@@ -187,6 +175,11 @@ def _narrowed(axes: dict[str, Any], row: dict[Any, Any]) -> dict[str, Any]:
         elif pd.notna(row[name]):
             narrowed[name] = [value for value in values if value == row[name]]
     return narrowed
+
+
+def _setting(name: str, value: Any, at_edge: bool) -> str:
+    text = f"{name}={value:g}" if isinstance(value, float) else f"{name}={value}"
+    return f"{text} (edge)" if at_edge else text
 
 
 def _whole(table: pd.DataFrame) -> pd.DataFrame:

@@ -1,11 +1,14 @@
 """Claim 13: experts buy a factor of 8 and no more. Learning@home spreads them over volunteers."""
 
 import matplotlib.pyplot as plt
-from common import Scenario, spread
+import pandas as pd
+from common import Scenario
+from experiment import CONTEXT, Experiment
 from verdicts import Verdict, beats_bigrams
 
 import netsim as ns
 from netsim.algorithms import ddp, expert_parallel, learning_at_home
+from netsim.tasks.code import library_source
 
 
 def conditions(grown, hidden, losses, baseline):
@@ -25,9 +28,8 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
-NODES, STEPS = scenario.size((2, 1), (4, 40), (8, 4000))
-WIDTH, LAYERS, CONTEXT = scenario.size((8, 1, 16), (32, 1, 16), (128, 4, 64))
-HELD_OUT = scenario.short_gpt().test
+NODES, TOKENS = scenario.size((2, 512), (4, 768_000), (8, 3_072_000))
+WIDTH, LAYERS = scenario.size((8, 1), (32, 1), (64, 2))
 COUNTS = scenario.size([1, 8], [1, 8, 32], [1, 2, 4, 8, 16, 32, 64, 128])
 DELAYS = scenario.size([1], [1, 10, 100], [1, 3, 10, 30, 100, 300])  # ms from node to node
 
@@ -71,31 +73,33 @@ scenario.show(
     hidden.pivot_table("tokens_per_second", "method", "milliseconds", sort=False),
 )
 
-METHODS = {  # the experts, the algorithm and the cluster
-    **{f"one node, experts={count}": (count, ddp(), homes(1, 1)) for count in COUNTS},
-    "in step": (8, expert_parallel(), homes(NODES, 100)),
-    "1 in flight": (8, learning_at_home(in_flight=1), homes(NODES, 100)),
-    "4 in flight": (8, learning_at_home(in_flight=4), homes(NODES, 100)),
-    "4 in flight, 1 ms": (8, learning_at_home(in_flight=4), homes(NODES, 1)),
+experiment = Experiment(scenario, TOKENS, trials=6, margin=0.15)
+
+
+def mixture(experts):
+    shape = {"experts": experts, "experts_per_token": 1}
+    task = ns.tasks.char_moe(WIDTH, LAYERS, CONTEXT, text=library_source(), **shape)
+    return task.replace(test=experiment.gpt.test)
+
+
+rows = {
+    f"one node, experts={count}": experiment.tuned(ddp(), 1, None, (16, 32, 64), mixture(count))
+    for count in COUNTS
 }
-
-
-def train(method, lr, seed):
-    experts, algorithm, cluster = METHODS[method]
-    task = ns.tasks.char_moe(
-        WIDTH, LAYERS, CONTEXT, 32, experts=experts, experts_per_token=1, lr=lr
-    )
-    task, steps = task.replace(test=HELD_OUT), STEPS * NODES // cluster.workers
-    return ns.simulate(algorithm, task, cluster, steps=steps, seed=seed, eval_every=steps)
-
-
-trained = scenario.tuned(train, search={"lr": (1e-3, 0.1)}, trials=6, method=list(METHODS))
-scenario.show(
-    f"Trained: a character GPT with so many experts, one to a token, for {STEPS * NODES} batches "
-    f"in all. The {NODES} nodes share 8 experts, and are 100 ms apart unless stated.",
-    trained.groupby("method", sort=False).agg(
-        loss=("final_loss", spread), settings=("settings", "first")
-    ),
+rows["Learning@home, experts=8"] = experiment.tuned(
+    learning_at_home(in_flight=4),
+    NODES,
+    {"lr": (1e-3, 2e-2)},
+    batches=(32, 64),
+    task=mixture(8),
+    link=ns.Link("1 Gbit/s", latency="50 ms"),
+)
+trained = pd.concat(each.assign(method=name) for name, each in rows.items())
+experiment.show(
+    f"a small GPT with one expert to a token. Learning@home has {NODES} nodes that are 100 ms "
+    "apart, each with 4 batches in flight. All train",
+    trained,
+    ["method"],
 )
 
 figure, axes = plt.subplots(1, 2, figsize=(12, 4.5), layout="constrained")
@@ -107,10 +111,5 @@ ns.plot.curves(
     title="Throughput against latency",
     ax=axes[0],
 )
-axes[1].plot(trained["final_loss"], trained["method"], "o", alpha=0.6)
-axes[1].set(xlabel="Held-out loss of each seed, trained")
-axes[1].set_title("Loss at equal tokens", loc="left", pad=19, weight="bold")
-axes[1].spines[["top", "right"]].set_visible(False)
-axes[1].invert_yaxis()
-scenario.show_bigrams(scenario.short_gpt())
+experiment.draw(trained, "method", axes[1])
 scenario.finish(figure)

@@ -1,5 +1,7 @@
 """Claim 17: federating many loosely coupled machines is an open problem."""
 
+from functools import partial
+
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
@@ -31,57 +33,79 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
-CLIENTS, STEPS, EVERY = scenario.size((4, 2, 2), (40, 30, 5), (80, 500, 10))
-TUNING = {"search": {"lr": (0.1, 3.0)}, "trials": 6}
-DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 256), batch_size=8)
+CLIENTS, SAMPLES, EVERY = scenario.size((4, 128, 2), (40, 9600, 5), (80, 320_000, 10))
+TARGET, SAMPLE_SECONDS = 0.5, 0.0125
+DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 256))
 DIGITS = DIGITS.replace(optimizer=torch.optim.SGD, schedule=lambda share: 1 - share)
-SERVER = ns.Node(ns.Device(step_time="100 ms"), ns.Link("10 Gbit/s", latency="1 ms"))
-FAST = ns.Node(ns.Device(step_time="100 ms"), "home-cable")
-SLOW = ns.Node(ns.Device(step_time="1 s"), "home-dsl")
 TROUBLES = ["none", "+ uneven data", "+ stragglers", "+ churn"]  # each adds to those before it
-METHODS = {
-    "FedAvg": fedavg(every=EVERY, fraction=0.25),
-    "FedAvg with a deadline": fedavg(every=EVERY, fraction=0.25, deadline=f"{0.2 * EVERY} s"),
-    "FedBuff": fedbuff(every=EVERY, fraction=0.25, buffer=5),
-}
+METHODS = ["FedAvg", "FedAvg with a deadline", "FedBuff"]
+SERVER_RATES = {"sgd": 1.0, "momentum": 0.3, "adam": 0.02}  # which `boost` multiplies
+LOCAL = {"lr": (0.05, 2.0), "batch_size": [4, 8, 16]}
+SEARCH = LOCAL | {"server": list(SERVER_RATES), "boost": (0.3, 3.0)}
 
 
-def federate(trouble, method, lr, seed):
-    level, task, faults = TROUBLES.index(trouble), DIGITS.replace(lr=lr), []
+def machines(slow, step_time, clients=CLIENTS):
+    device = ns.Device(step_time=f"{step_time} s")
+    server = ns.Node(device, ns.Link("10 Gbit/s", latency="1 ms"))
+    fast = ns.Node(device, "home-cable")
+    straggler = ns.Node(ns.Device(step_time=f"{10 * step_time} s"), "home-dsl")
+    return ns.Cluster([server] + (clients - 1 - slow) * [fast] + slow * [straggler])
+
+
+def federate(trouble, method, lr, batch_size, server, boost, seed, samples=SAMPLES):
+    level, step_time = TROUBLES.index(trouble), batch_size * SAMPLE_SECONDS
+    settings = {"every": EVERY, "fraction": 0.25, "server_optimizer": server}
+    settings["server_lr"] = boost * SERVER_RATES[server]
+    algorithm = {
+        "FedAvg": fedavg(**settings),
+        "FedAvg with a deadline": fedavg(**settings, deadline=f"{EVERY * step_time + 0.5} s"),
+        "FedBuff": fedbuff(**settings, buffer=5),
+    }[method]
+    task, faults = DIGITS.replace(lr=lr, batch_size=batch_size), []
     if level >= 1:
         task = task.replace(split=ns.tasks.dirichlet(0.1, spread=0.5))
-    slow = CLIENTS // 5 if level >= 2 else 0
-    cluster = ns.Cluster([SERVER] + (CLIENTS - 1 - slow) * [FAST] + slow * [SLOW])
+    cluster = machines(CLIENTS // 5 if level >= 2 else 0, step_time)
     if level >= 3:
-        stays = {"up": "20 s", "down": "10 s", "until": f"{10 * STEPS} s", "timeout": "2 s"}
+        stays = {"up": "20 s", "down": "10 s", "until": f"{samples / 25} s", "timeout": "2 s"}
         faults = ns.faults.churn(range(1, CLIENTS), **stays, seed=seed)
-    budget = {"steps": STEPS, "eval_every": STEPS}
-    return ns.simulate(METHODS[method], task, cluster, **budget, seed=seed, faults=faults)
+    return ns.simulate(
+        algorithm, task, cluster, tokens=samples, eval_every=1, seed=seed, faults=faults
+    )
 
 
-def alone(method, lr, seed):
-    task, cluster, steps = DIGITS.replace(lr=lr), ns.Cluster([SERVER]), STEPS * CLIENTS
-    return ns.simulate(train_apart(), task, cluster, steps=steps, seed=seed, eval_every=steps)
+def alone(method, lr, batch_size, seed):
+    task = DIGITS.replace(lr=lr, batch_size=batch_size)
+    cluster = machines(0, batch_size * SAMPLE_SECONDS, clients=1)
+    return ns.simulate(train_apart(), task, cluster, tokens=SAMPLES, eval_every=20, seed=seed)
 
 
-crowd = scenario.tuned(federate, **TUNING, trouble=TROUBLES, method=list(METHODS))
-single = scenario.tuned(alone, **TUNING, method=["one node"])
+def seconds_to_target(row):
+    """A federation that misses it gets twice the samples."""
+    if (seconds := row["run"].time_to_loss(TARGET)) is not None or not row["trouble"]:
+        return seconds
+    axes = {name: [row[name]] for name in ("trouble", "method", *SEARCH, "seed")}
+    return scenario.sweep(federate, **axes, samples=2 * SAMPLES)["run"][0].time_to_loss(TARGET)
+
+
+crowd = scenario.tuned(federate, search=SEARCH, trials=14, trouble=TROUBLES, method=METHODS)
+single = scenario.tuned(alone, search=LOCAL, trials=14, method=["one node"])
 table = pd.concat([single, crowd], ignore_index=True)
-table["samples"] = [run.tokens for run in table["run"]]
-rows = table.fillna({"trouble": ""}).groupby(["trouble", "method"], sort=False)
+rows = table.fillna({"trouble": ""})
+table["time_to_loss"] = rows["time_to_loss"] = rows.apply(seconds_to_target, axis=1).astype(float)
 scenario.show(
-    f"Trained: an MLP for digits on {CLIENTS} clients, a quarter of them at a time, for {EVERY} "
-    "steps of 100 ms. Uneven: a client has mostly one or two digits. Stragglers: a fifth are ten "
-    "times slower. Churn: a client stays for 20 s and is away for 10 s, on average.",
-    rows.agg(
+    f"Trained: an MLP for digits on {SAMPLES:,} samples and {CLIENTS} clients, a quarter of them "
+    f"at a time, for {EVERY} steps. A sample takes 12.5 ms. Uneven: a client has mostly one or two "
+    "digits. Stragglers: a fifth are ten times slower. Churn: a client stays for 20 s and is away "
+    f"for 10 s, on average. The target is a loss of {TARGET}. A run that misses it gets twice the "
+    "samples.",
+    rows.groupby(["trouble", "method"], sort=False).agg(
         loss=("final_loss", spread),
+        **{"seconds to target": ("time_to_loss", partial(spread, digits=1))},
         settings=("settings", "first"),
-        samples=("samples", "mean"),
-        seconds=("seconds", lambda seconds: spread(seconds, 0)),
     ),
 )
 
 figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
-for ax, value in zip(axes, ["final_loss", "seconds"], strict=True):
+for ax, value in zip(axes, ["final_loss", "time_to_loss"], strict=True):
     ns.plot.curves(table, x="trouble", y=value, by="method", ax=ax)
 scenario.finish(figure)

@@ -1,15 +1,17 @@
 """Claim 16: millions of idle GPUs could train an open model, at perhaps ten times the energy."""
 
 import matplotlib.pyplot as plt
+import pandas as pd
 from common import Scenario, ranged
+from experiment import Experiment
 from verdicts import Verdict, below
 
 import netsim as ns
-from netsim.algorithms import ddp
+from netsim.algorithms import ddp, sparse_loco
 from netsim.demo.projection import BATCHES, GPU, MODEL, TOKENS, days_to_match, timed
 
 
-def conditions(others, crowds, compressed):
+def conditions(trained, others, crowds, compressed):
     yield "offered 1,024 volunteers, no best plan uses 100", max(crowds.all("used")) < 100
     alone = others["one RTX 4090, always on", "days"]
     days = crowds.all("days")
@@ -27,7 +29,7 @@ VERDICT = Verdict(
     "A 1B model has work for dozens of volunteers, not millions. They are projected to reach a "
     "data centre's loss in a few days, for two to four times its energy. Whether millions could "
     "train a far larger model can't be told.",
-    "projected",
+    "trained, projected",
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
@@ -39,6 +41,13 @@ TRIED = BATCHES[: scenario.size(1, 5, 5)]
 HOME = ns.Prices(per_kwh=0.2, host_power=100)
 RENTED = ns.Prices(per_kwh=0, per_gpu_hour=2.5, host_power=2000)
 BATCH = 256  # sequences in a step: the law's best for these tokens
+REPLICAS = scenario.size([2], [4, 16, 64], [4, 16, 64, 256])
+SEARCH = {"outer_lr": (0.25, 1.6), "every": [5, 15, 45]}
+
+experiment = Experiment(scenario, scenario.size(512, 768_000, 3_072_000), trials=8, margin=0.15)
+rows = [experiment.tuned(ddp(), 1).assign(nodes=1)]
+rows += [experiment.tuned(sparse_loco(), nodes, SEARCH).assign(nodes=nodes) for nodes in REPLICAS]
+experiment.show("a small GPT on one node, and with SparseLoCo on more", pd.concat(rows), ["nodes"])
 
 
 def every_step(cluster, prices):

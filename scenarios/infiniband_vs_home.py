@@ -1,13 +1,11 @@
 """Claim 1: syncing every step needs InfiniBand, and can't work over the internet."""
 
-from functools import partial
-
 import matplotlib.pyplot as plt
-import numpy as np
-from common import Scenario, ranged, spread
+import pandas as pd
+from common import Scenario, ranged
+from experiment import OUTER, Experiment
 from verdicts import Verdict, beats_bigrams, below
 
-import netsim as ns
 from netsim.algorithms import ddp, diloco, sparse_loco
 from netsim.demo import projection
 
@@ -27,8 +25,8 @@ def conditions(trained, projected, timed):
         "every trained method is 5% below the bigrams",
         all(beats_bigrams(loss, bigrams) for loss in losses),
     )
-    gaps = [trained[method, "% above DDP"] for method in ("DiLoCo", "SparseLoCo")]
-    yield "DiLoCo and SparseLoCo end 1% to 6% above DDP's loss", all(1 < gap < 6 for gap in gaps)
+    gaps = [trained[method, "% above the first"] for method in ("PowerSGD", "DiLoCo", "SparseLoCo")]
+    yield "the three that send less end within 6% of DDP's loss", all(gap.high < 6 for gap in gaps)
     alone = projected["none", "days"]
     best = [projected[link, "best plan", "days"] for link in LINKS]
     yield (
@@ -56,77 +54,24 @@ VERDICT = Verdict(
 )
 scenario = Scenario(__doc__, VERDICT)
 NODES, TOKENS = scenario.size((2, 512), (8, 1_536_000), (8, 3_072_000))
-GPT = scenario.gpt()
-BIGRAMS = ns.tasks.bigram_loss(GPT)
-TARGET = 0.8 * BIGRAMS
-HOMES = ns.Cluster(NODES * [ns.Node("RTX 4090", "home-cable")])
-METHODS = {"DDP": ddp(), "DiLoCo": diloco(every=15), "SparseLoCo": sparse_loco(every=15)}
 POWER_SGD = ddp(compress="powersgd", bucket="1 GiB")
-SEARCH = {
-    "lr": (2.5e-3, 2.5e-2),
-    "batch_size": [1, 2, 4],
-    "outer_lr": (0.6, 1.6),
-    "momentum": (0.35, 0.9),
+METHODS = {  # the algorithm, and what is searched beside the rate and the batch
+    "DDP": (ddp(), {}),
+    "PowerSGD": (POWER_SGD, {}),
+    "DiLoCo": (diloco(every=15), OUTER),
+    "SparseLoCo": (sparse_loco(every=15), {"outer_lr": (0.25, 1.6)}),
 }
 CHOSEN = scenario.size(dict([*LINKS.items()][:1]), LINKS, LINKS)
 
-
-def gpt(lr, batch_size):
-    return GPT.replace(lr=lr, batch_size=batch_size)
-
-
-def tokens_to_target(run):
-    """In thousands, between the two evaluations on either side of it."""
-    lowest = run.losses["loss"].cummin()
-    return np.interp(-TARGET, -lowest, run.losses["tokens"], right=np.nan) / 1e3
-
-
-def twice_as_long(method, like):
-    """The reported seeds, with the settings of the tuned rows `like`."""
-    settings = {name: like[name].iloc[0] for name in SEARCH if like[name].notna().all()}
-    return scenario.sweep(
-        METHODS[method],
-        gpt,
-        HOMES,
-        tokens=2 * TOKENS,
-        eval_every=150,
-        seed=scenario.seeds,
-        **settings,
-    )
-
-
-trained = scenario.tuned(
-    algorithm=METHODS,
-    task=gpt,
-    cluster=HOMES,
-    tokens=TOKENS,
-    eval_every=150,
-    search=SEARCH,
-    trials=6,
+experiment = Experiment(scenario, TOKENS, trials=10, margin=0.2)
+trained = pd.concat(
+    experiment.tuned(algorithm, NODES, search).assign(method=name)
+    for name, (algorithm, search) in METHODS.items()
 )
-exact = trained[trained["algorithm"] == "DDP"]
-trained["to target"] = trained["run"].map(tokens_to_target)
-for name, rows in trained.groupby("algorithm"):
-    if rows["to target"].isna().any():
-        longer = twice_as_long(name, rows)
-        trained.loc[rows.index, "to target"] = longer["run"].map(tokens_to_target).to_numpy()
-trained["above"] = 100 * (trained["final_loss"] / exact["final_loss"].mean() - 1)
-trained["MB"] = trained["bytes_sent"] / 1e6
-summary = trained.groupby("algorithm", sort=False).agg(
-    **{
-        "loss": ("final_loss", spread),
-        "% above DDP": ("above", partial(spread, digits=1)),
-        "k tokens to target": ("to target", partial(spread, digits=0)),
-        "MB sent": ("MB", "mean"),
-        "settings": ("settings", "first"),
-    }
-)
-summary.loc["bigrams", "loss"] = f"{BIGRAMS:.3f}"
-scenario.show(
-    f"Trained: a GPT of {GPT.workload.parameters:,} parameters on {NODES} nodes and {TOKENS:,} "
-    f"tokens. The target is {TARGET:.3f}, a fifth below the bigrams. A method that misses it gets "
-    "twice the tokens.",
-    summary,
+experiment.show(
+    f"a GPT of {experiment.gpt.workload.parameters:,} parameters on {NODES} nodes",
+    trained,
+    ["method"],
 )
 
 projected = projection.projection(CHOSEN)

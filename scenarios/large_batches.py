@@ -1,7 +1,9 @@
 """Claim 10: synchronous peer-to-peer averaging may work with very large batches."""
 
 import matplotlib.pyplot as plt
+import pandas as pd
 from common import Scenario, ranged
+from experiment import Experiment
 from verdicts import Verdict, below
 
 import netsim as ns
@@ -9,7 +11,7 @@ from netsim.algorithms import ddp, gossip
 from netsim.demo import projection
 
 
-def conditions(best, by_batch):
+def conditions(trained, best, by_batch):
     alone = best["none", "days"]
     fibre = best["home-fibre-gigabit", "all-reduce", "days"]
     yield (
@@ -36,7 +38,7 @@ VERDICT = Verdict(
     "On gigabit fibre, yes: a large batch lets eight homes beat one node. On cable no batch is "
     "enough without compression, since a batch past a few million tokens wastes more than it "
     "saves.",
-    "projected",
+    "trained, projected",
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
@@ -48,6 +50,14 @@ METHODS = {  # the algorithm, and the one whose loss the law gives it
     "PowerSGD, at best": (ddp(compress="powersgd", bucket="1 GiB"), ddp()),
     "gossip, at best": (gossip(), ddp()),
 }
+SEQUENCES = scenario.size([2], [8, 32, 128], [8, 16, 32, 64, 128, 256])
+
+experiment = Experiment(scenario, scenario.size(512, 768_000, 3_072_000), trials=6, margin=0.15)
+trained = pd.concat(
+    experiment.tuned(ddp(), 1, {"lr": (3e-3, 6e-2)}, batches=[batch]).assign(batch=batch)
+    for batch in SEQUENCES
+)
+experiment.show("a small GPT, by the sequences in a step", trained, ["batch"])
 
 
 def project(link, method, batch):

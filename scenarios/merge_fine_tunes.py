@@ -1,8 +1,10 @@
 """Claim 6: merging works from one base on similar tasks. Unrelated models can't be summed."""
 
 from copy import deepcopy
+from functools import partial
 
 import matplotlib.pyplot as plt
+import pandas as pd
 import torch
 from common import Scenario, spread
 from torch.utils.data import TensorDataset
@@ -35,7 +37,7 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
-BASE_STEPS, STEPS = scenario.size((2, 2), (200, 100), (2000, 1000))
+BASE_STEPS, SAMPLES = scenario.size((2, 64), (200, 3200), (2000, 32_000))
 DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 512))
 TASKS = {  # each is two ways to alter the images
     "the same": 2 * [lambda images: images.roll(1, -1)],
@@ -43,13 +45,10 @@ TASKS = {  # each is two ways to alter the images
     "dissimilar": [lambda images: images.flip(-2), lambda images: 1 - images.mT],
 }
 CHOSEN = list(TASKS)[: scenario.size(1, 3, 3)]
-MERGES = {
-    "one base, averaged": lambda base, models: ns.merging.average(models),
-    "one base, differences added": ns.merging.add_differences,
-    "unrelated, averaged": lambda base, models: ns.merging.average(models),
-    "one fine-tune alone": lambda base, models: models[0],
-    "one node on both": lambda base, models: models[0],
-}
+SEARCH = {"lr": (1e-3, 0.05), "batch_size": [16, 32, 64]}
+SCALED = "one base, task arithmetic"
+UNSCALED = ["one base, averaged", "unrelated, averaged", "unrelated, matched"]
+UNSCALED += ["one fine-tune alone", "one node on both"]
 
 
 def altered(changes):
@@ -71,32 +70,41 @@ SEEDS = [*scenario.seeds, *scenario.tuning_seeds]
 BASES = {seed: [train(DIGITS, BASE_STEPS, s) for s in (seed, seed + 1000)] for seed in SEEDS}
 
 
-def fine_tune(base, changes, lr, seed):
-    task = altered(changes).replace(model=lambda: deepcopy(base).train(), lr=lr)
-    return train(task, STEPS * len(changes), seed)
+def fine_tune(base, changes, lr, batch_size, seed):
+    task = altered(changes).replace(model=lambda: deepcopy(base).train())
+    steps = SAMPLES * len(changes) // batch_size
+    return train(task.replace(lr=lr, batch_size=batch_size), steps, seed)
 
 
-def merge(tasks, method, lr, seed):
+def merge(tasks, method, lr, batch_size, seed, scale=None):
     changes, (base, unrelated) = TASKS[tasks], BASES[seed]
-    if method == "one node on both":
-        models = [fine_tune(base, changes, lr, seed)]
+    both = altered(changes)
+    if method.startswith(("one base", "unrelated")):
+        first = fine_tune(base, changes[:1], lr, batch_size, seed)
+        other = unrelated if method.startswith("unrelated") else base
+        second = fine_tune(other, changes[1:], lr, batch_size, seed + 1000)
+        if method == "unrelated, matched":
+            second = ns.merging.match_units(both, second, to=first)
+        if method == SCALED:
+            merged = ns.merging.add_differences(base, [first, second], scale=scale)
+        else:
+            merged = ns.merging.average([first, second])
     else:
-        other = unrelated if "unrelated" in method else base
-        first = fine_tune(base, changes[:1], lr, seed)
-        models = [first, fine_tune(other, changes[1:], lr, seed + 1000)]
-    both, merged = altered(changes), MERGES[method](base, models)
+        own = changes if method == "one node on both" else changes[:1]
+        merged = fine_tune(base, own, lr, batch_size, seed)
     images, labels = both.test.tensors
     right = 100 * (merged(images).argmax(1) == labels).float().mean()
     return {"final_loss": ns.merging.loss(both, merged), "% right": right}
 
 
-table = scenario.tuned(
-    merge, search={"lr": (1e-3, 0.05)}, trials=6, tasks=CHOSEN, method=list(MERGES)
-)
+tuned = partial(scenario.tuned, merge, trials=10, tasks=CHOSEN)
+scaled = tuned(search=SEARCH | {"scale": (0.25, 1.2)}, method=[SCALED])
+table = pd.concat([scaled, tuned(search=SEARCH, method=UNSCALED)], ignore_index=True)
+table = table.sort_values("tasks", key=lambda tasks: tasks.map(CHOSEN.index), kind="stable")
 scenario.show(
-    f"Trained: an MLP for digits, fine-tuned for {STEPS} steps on each of two tasks. The loss is "
-    "over both. The same: images moved right. Similar: moved right, or down. Dissimilar: upside "
-    "down, or transposed negatives.",
+    f"Trained: an MLP for digits, fine-tuned on {SAMPLES:,} samples of each of two tasks. The "
+    "loss is over both. The same: images moved right. Similar: moved right, or down. "
+    "Dissimilar: upside down, or transposed negatives.",
     table.groupby(["tasks", "method"], sort=False).agg(
         loss=("final_loss", spread),
         **{"% right": ("% right", lambda shares: spread(shares, 0))},

@@ -1,14 +1,15 @@
 """Claim 3: you can't copy a model, train the copies on different data, and merge them once."""
 
-from statistics import fmean
+from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import Scenario, spread
+from common import Scenario
+from experiment import Experiment
 from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
-from netsim.algorithms import train_apart
+from netsim.algorithms import ddp, merge_once
 
 
 def conditions(losses, baseline):
@@ -31,43 +32,35 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
-COPIES = 4
-LENGTHS = scenario.size([2, 4], [25, 100, 400], [100, 400, 1600, 6400])
-GPT = scenario.short_gpt()
-RATES = {"lr": (1e-3, 0.1)}
-METHODS = {  # the nodes, and whether they start from the same weights
-    "merged, one start": (COPIES, True),
-    "merged, several starts": (COPIES, False),
-    "one node": (1, True),
+COPIES, TOKENS = scenario.size((2, 512), (4, 768_000), (4, 3_072_000))
+SHARES = scenario.size([0.5], *2 * [[0.1, 0.5]])
+SCALE = {"scale": (0.5, 2.0)}
+
+
+@ns.algorithm
+async def branch(worker, *, together=0.5, scale=1.0):
+    """Sync every step for a share of the run. Then train apart, and merge once."""
+    while worker.progress < together:
+        await worker.step(await worker.all_reduce(await worker.gradient()))
+    base = worker.params.clone()
+    while worker.training:
+        await worker.train()
+    worker.params[:] = base + scale * await worker.all_reduce(worker.params - base)
+
+
+experiment = Experiment(scenario, TOKENS, trials=8)
+quarter = replace(experiment, tokens=TOKENS // COPIES)
+rows = {
+    "DDP": experiment.tuned(ddp(), COPIES),
+    "one copy alone": quarter.tuned(ddp(), 1, batches=(2, 4, 8)),
+    "merged, several starts": experiment.tuned(merge_once(same_start=False), COPIES, SCALE),
+    "merged, one start": experiment.tuned(merge_once(), COPIES, SCALE),
 }
+for share in SHARES:
+    rows[f"merged, {share:.0%} together"] = experiment.tuned(branch(together=share), COPIES, SCALE)
+table = pd.concat(each.assign(method=name) for name, each in rows.items())
+experiment.show(f"{COPIES} copies of a small GPT, each with its own share", table, ["method"])
 
-
-def train(method, steps, lr, seed):
-    nodes, same_start = METHODS[method]
-    task, cluster = GPT.replace(lr=lr), ns.Cluster(nodes * [ns.Node("RTX 4090", "home-cable")])
-    steps = steps * COPIES // nodes
-    algorithm = train_apart(same_start=same_start)  # its final loss is that of the copies' mean
-    run = ns.simulate(algorithm, task, cluster, steps=steps, seed=seed, eval_every=steps)
-    return {"run": run, "copy": fmean(ns.merging.loss(task, c) for c in run.replicas.values())}
-
-
-table = scenario.tuned(train, search=RATES, trials=6, method=list(METHODS), steps=LENGTHS)
-scenario.show(
-    f"Trained: {COPIES} copies of a character GPT, each on its own share of the text, for so many "
-    f"steps each. One node takes {COPIES} times the steps.",
-    table.groupby(["steps", "method"]).agg(
-        **{
-            "loss": ("final_loss", spread),
-            "a copy alone": ("copy", spread),
-            "settings": ("settings", "first"),
-        }
-    ),
-)
-
-copies = table[table["method"] == "merged, one start"]
-copies = copies.assign(method="a copy alone, one start", final_loss=copies["copy"])
-figure, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
-ns.plot.curves(pd.concat([table, copies], ignore_index=True), x="steps", by="method", ax=ax)
-ax.set_xlabel("Steps of each copy before the merge")
-scenario.show_bigrams(GPT)
+figure, ax = plt.subplots(figsize=(7.5, 4), layout="constrained")
+experiment.draw(table, "method", ax)
 scenario.finish(figure)

@@ -1,10 +1,11 @@
 """Claim 4: averaging works until the copies diverge. How many nodes, and for how long?"""
 
-from functools import partial
+import math
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import Scenario, spread
+from common import Scenario, ranged
+from experiment import OUTER, Experiment
 from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
@@ -43,45 +44,26 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
-STEPS, BATCH = scenario.size(4, 1000, 12_000), 16  # the batch is of all the nodes together
+TOKENS = scenario.size(512, 1_536_000, 3_072_000)
 NODES = scenario.size([2], [2, 8], [2, 4, 8, 16])
-INTERVALS = scenario.size([2], [10, 100, 500], [10, 30, 100, 300, 1000, 3000])
-GPT, TRIALS = scenario.gpt(), 6
-BIGRAMS = ns.tasks.bigram_loss(GPT)
+INTERVALS = scenario.size([2], [24, 96, 384, 1536], [6, 24, 96, 384, 1536])
 
-
-def cluster(nodes):
-    return ns.Cluster(nodes * [ns.Node("RTX 4090", "home-cable")])
-
-
-def gpt(nodes, lr):
-    return GPT.replace(lr=lr, batch_size=BATCH // nodes)
-
-
-budget = {"task": gpt, "cluster": cluster, "steps": STEPS, "eval_every": STEPS, "trials": TRIALS}
-exact = scenario.tuned(algorithm=ddp(), nodes=[1], search={"lr": (3e-3, 3e-2)}, **budget)
-grid = scenario.tuned(
-    algorithm=diloco(),
-    nodes=NODES,
-    every=INTERVALS,
-    lr=exact["lr"][0],
-    search={"outer_lr": (0.6, 1.6), "momentum": (0.0, 0.9)},
-    **budget,
+experiment = Experiment(scenario, TOKENS, trials=10, margin=0.2)
+exact = experiment.tuned(ddp(), 1).assign(nodes=1, every=1)
+grid = pd.concat(
+    (
+        experiment.tuned(diloco(every=every), nodes, OUTER).assign(nodes=nodes, every=every)
+        for nodes in NODES
+        for every in INTERVALS
+    ),
+    ignore_index=True,
 )
-grid["drift"] = [run.drift["drift"].max() for run in grid["run"]]
-table = pd.concat([exact.assign(every=1, drift=0.0), grid], ignore_index=True)
-table["above"] = 100 * (table["final_loss"] / exact["final_loss"].mean() - 1)
-summary = table.groupby(["nodes", "every"]).agg(
-    loss=("final_loss", spread),
-    **{"% above one node": ("above", partial(spread, digits=1))},
-    drift=("drift", "mean"),
-    settings=("settings", "first"),
-)
-summary.loc[("bigrams", ""), "loss"] = f"{BIGRAMS:.3f}"
-scenario.show(
-    f"Trained: DiLoCo on a GPT of {GPT.workload.parameters:,} parameters, for {STEPS:,} steps of "
-    f"{BATCH} sequences over all the nodes. All have the inner rate that was tuned on one node.",
-    summary,
+grid["rounds"] = [math.ceil(row.run.steps / row.every) for row in grid.itertuples()]
+experiment.show(
+    "DiLoCo on a small GPT, by the steps between syncs",
+    pd.concat([exact, grid]),
+    ["nodes", "every"],
+    rounds=("rounds", "mean"),
 )
 
 
@@ -92,7 +74,7 @@ def project(link, nodes, every):
         for method in (diloco(every=every, compress="fp4"), sparse_loco(every=every))
         for batch in projection.BATCHES[:2]
     ]
-    return {"days": min(option["days"] for option in options)}
+    return min(options, key=lambda option: option["days"])
 
 
 LINKS = scenario.size(["home-cable"], *2 * [["infiniband-hdr", "home-fibre", "home-cable"]])
@@ -102,21 +84,21 @@ projected = scenario.sweep(
     nodes=scenario.size([2], [2, 8, 32], [2, 4, 8, 16, 32, 64]),
     every=scenario.size([10], *2 * [[10, 30, 100, 300, 1000]]),
 )
+projected["text"] = [ranged(row.days, row.low, row.high) for row in projected.itertuples()]
 scenario.show(
     "Projected: the days that a 1B model on RTX 4090s takes to the loss that data parallelism gets "
     "from 20B tokens, by the steps between syncs. Each is the quicker of DiLoCo in 4 bits and "
     "SparseLoCo.",
-    projected.pivot_table("days", ["link", "nodes"], "every", sort=False),
+    projected.pivot_table("text", ["link", "nodes"], "every", aggfunc="first", sort=False),
 )
 
-figure, axes = plt.subplots(2, 3, figsize=(13, 7), layout="constrained")
-for ax, value in zip(axes[0], ["final_loss", "drift"], strict=False):
-    ns.plot.heatmap(grid, x="every", y="nodes", value=value, ax=ax)
+figure, axes = plt.subplots(2, 2, figsize=(11, 8), layout="constrained")
+first, *others = axes.flat
 lines = grid.assign(nodes=grid["nodes"].map("{} nodes".format))
-ns.plot.curves(lines, x="every", by="nodes", title="Loss against the interval", ax=axes[0, 2])
-axes[0, 2].axhline(exact["final_loss"].mean(), color="black", linestyle=":", label="one node")
-axes[0, 2].axhline(BIGRAMS, color="0.6", linestyle="--", label="bigrams")
-axes[0, 2].legend(frameon=False, fontsize=9)
-for ax, (link, rows) in zip(axes[1], projected.groupby("link", sort=False), strict=False):
+ns.plot.curves(lines, x="every", by="nodes", title="Loss against the interval", ax=first)
+first.axhline(exact["final_loss"].mean(), color="black", linestyle=":", label="one node")
+first.axhline(experiment.bigrams, color="0.6", linestyle="--", label="bigrams")
+first.legend(frameon=False, fontsize=9)
+for ax, (link, rows) in zip(others, projected.groupby("link", sort=False), strict=False):
     ns.plot.heatmap(rows, x="every", y="nodes", value="days", title=f"Projected: {link}", ax=ax)
 scenario.finish(figure)

@@ -1,11 +1,12 @@
 """Claim 8: give each worker its own part of the weights, so that updates never overlap."""
 
 import matplotlib.pyplot as plt
-from common import Scenario, spread
+import pandas as pd
+from common import Scenario
+from experiment import OUTER, Experiment
 from verdicts import Verdict, beats_bigrams, below
 
-import netsim as ns
-from netsim.algorithms import local_sgd, subspaces
+from netsim.algorithms import ddp, diloco, subspaces
 
 
 def conditions(losses, baseline):
@@ -27,46 +28,29 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
-NODES = scenario.size(2, 4, 8)
-STEPS, EVERY = scenario.size((2, 1), (160, 10), (4000, 25))
-GPT = scenario.short_gpt()
-METHODS = {
-    "one node": local_sgd(every=STEPS),
-    "averaging": local_sgd(every=2 * EVERY),  # an all-reduce sends twice what gathering parts does
-    **{
-        f"{by}, {'redrawn' if redraw else 'fixed'}": subspaces(by=by, every=EVERY, redraw=redraw)
-        for by in ("random", "neuron", "layer")
-        for redraw in (False, True)
-    },
-    "layer, joined once": subspaces(by="layer", every=STEPS),
+NODES, TOKENS, EVERY = scenario.size((2, 512, 1), (4, 768_000, 10), (8, 3_072_000, 10))
+DEALT = {"lr": (7e-4, 2e-2), "redraw": [False, True]}
+METHODS = {  # the algorithm, and what is searched beside the rate and the batch
+    "DDP": (ddp(), {}),
+    "DiLoCo": (diloco(every=2 * EVERY), OUTER),  # an all-reduce sends twice what gathering does
+    "by weight": (subspaces(by="random", every=EVERY), DEALT),
+    "by neuron": (subspaces(by="neuron", every=EVERY), DEALT),
+    "by layer": (subspaces(by="layer", every=EVERY), DEALT),
+    "by layer, joined once": (subspaces(by="layer", every=TOKENS), {"lr": (1e-4, 1e-2)}),
 }
 
-
-def train(method, lr, seed):
-    nodes = 1 if method == "one node" else NODES
-    task, cluster = GPT.replace(lr=lr), ns.Cluster(nodes * [ns.Node("RTX 4090", "home-cable")])
-    steps = STEPS * NODES // nodes
-    return ns.simulate(METHODS[method], task, cluster, steps=steps, seed=seed, eval_every=steps)
-
-
-table = scenario.tuned(train, search={"lr": (5e-4, 5e-2)}, trials=6, method=list(METHODS))
-table["MB sent"] = table["bytes_sent"] / 1e6
-scenario.show(
-    f"Trained: a character GPT on {NODES} nodes, {STEPS:,} steps each. They share their parts "
-    f"every {EVERY} steps, or average all the weights every {2 * EVERY}.",
-    table.groupby("method", sort=False).agg(
-        **{
-            "loss": ("final_loss", spread),
-            "settings": ("settings", "first"),
-            "MB sent": ("MB sent", "mean"),
-        }
-    ),
+experiment = Experiment(scenario, TOKENS, trials=8, margin=0.15)
+table = pd.concat(
+    experiment.tuned(algorithm, NODES, search).assign(method=name)
+    for name, (algorithm, search) in METHODS.items()
+)
+experiment.show(
+    f"a small GPT on {NODES} nodes, which share their parts every {EVERY} steps, or with DiLoCo "
+    f"all the weights every {2 * EVERY}",
+    table,
+    ["method"],
 )
 
-figure, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
-parts = table["method"].str.extract(r"(?P<part>\w+), (?P<line>.+)")  # the others become levels
-table = table.assign(part=parts["part"], line=parts["line"].fillna(table["method"]))
-ns.plot.curves(table, x="part", by="line", ax=ax)
-ax.set_xlabel("What is dealt out")
-scenario.show_bigrams(GPT)
+figure, ax = plt.subplots(figsize=(7.5, 4), layout="constrained")
+experiment.draw(table, "method", ax)
 scenario.finish(figure)

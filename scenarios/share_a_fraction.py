@@ -2,11 +2,12 @@
 
 import matplotlib.pyplot as plt
 import pandas as pd
-from common import Scenario, spread
+from common import Scenario
+from experiment import OUTER, Experiment
 from verdicts import Verdict, beats_bigrams
 
 import netsim as ns
-from netsim.algorithms import local_sgd, sparse_averaging, train_apart
+from netsim.algorithms import ddp, diloco, sparse_averaging
 
 
 def conditions(losses, baseline):
@@ -27,38 +28,27 @@ VERDICT = Verdict(
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
-NODES, STEPS = scenario.size((2, 4), (4, 200), (8, 4000))
-FRACTIONS = scenario.size([0.25, 1.0], [0.01, 0.1, 1.0], [0.001, 0.005, 0.02, 0.1, 1.0])
-GPT = scenario.short_gpt()
-TUNING = {"search": {"lr": (1e-3, 0.1)}, "trials": 6}
-METHODS = {  # at equal traffic
-    "a part, each step": lambda fraction: sparse_averaging(fraction=fraction),
-    "all, now and then": lambda fraction: local_sgd(every=round(1 / fraction)),
-    "one node": lambda fraction: train_apart(),
-}
+NODES, TOKENS = scenario.size((2, 512), (4, 768_000), (8, 3_072_000))
+FRACTIONS = scenario.size([0.5], [0.1, 0.01, 0.001], [0.1, 0.02, 0.005, 0.001])
 
-
-def train(method, fraction, lr, seed):
-    nodes = 1 if method == "one node" else NODES
-    cluster, steps = ns.Cluster(nodes * [ns.Node("RTX 4090", "home-cable")]), STEPS * NODES // nodes
-    algorithm, task = METHODS[method](fraction), GPT.replace(lr=lr)
-    return ns.simulate(algorithm, task, cluster, steps=steps, seed=seed, eval_every=steps)
-
-
-shared = scenario.tuned(train, **TUNING, fraction=FRACTIONS, method=list(METHODS)[:2])
-alone = scenario.tuned(train, **TUNING, fraction=[0], method=["one node"])
-table = pd.concat([alone, shared], ignore_index=True)
-summary = table.groupby(["fraction", "method"]).agg(
-    loss=("final_loss", spread), settings=("settings", "first")
-)
-scenario.show(
-    f"Trained: the loss of a character GPT on {NODES} nodes, {STEPS:,} steps each.",
-    summary,
+experiment = Experiment(scenario, TOKENS, trials=8, margin=0.15)
+exact = experiment.tuned(ddp(), NODES).assign(fraction=1.0, method="DDP")
+rows = []
+for fraction in FRACTIONS:
+    sparse = experiment.tuned(sparse_averaging(fraction=fraction), NODES)
+    seldom = experiment.tuned(diloco(every=round(1 / fraction)), NODES, OUTER)
+    rows.append(sparse.assign(fraction=fraction, method="SPARTA"))
+    rows.append(seldom.assign(fraction=fraction, method="DiLoCo"))
+experiment.show(
+    f"a small GPT on {NODES} nodes, by the fraction of the weights that is sent for each step",
+    pd.concat([exact, *rows]),
+    ["fraction", "method"],
 )
 
 figure, ax = plt.subplots(figsize=(7.5, 4.5), layout="constrained")
-table["fraction"] = table["fraction"].where(table["fraction"] > 0)  # one node is drawn as a level
-ns.plot.curves(table, x="fraction", by="method", ax=ax)
-ax.set_xlabel("Fraction of the weights averaged per step")
-scenario.show_bigrams(GPT)
+ns.plot.curves(pd.concat(rows, ignore_index=True), x="fraction", by="method", ax=ax)
+ax.axhline(exact["final_loss"].mean(), color="black", linestyle=":", label="DDP")
+ax.axhline(experiment.bigrams, color="0.6", linestyle="--", label="bigrams")
+ax.legend(frameon=False, fontsize=9)
+ax.set_xlabel("Fraction of the weights sent for each step")
 scenario.finish(figure)

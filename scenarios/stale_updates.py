@@ -38,74 +38,87 @@ VERDICT = Verdict(
     "trained",
     conditions,
 )
-scenario = Scenario(__doc__, VERDICT)
-HALF, STEPS, EVERY = scenario.size((1, 2, 1), (8, 100, 4), (16, 1000, 10))
-TARGET = 0.2
+scenario = Scenario(__doc__, VERDICT, tuning_seeds=2)
+HALF, SAMPLES = scenario.size((1, 128), (8, 102_400), (16, 1_024_000))
+TARGET = scenario.size(3, 0.2, 0.1)
 DIGITS = ns.tasks.digits(width=scenario.size(8, 64, 512)).replace(
-    schedule=lambda share: min(0.1 + 9 * share, (1 - share) / 0.9)  # up for a tenth, then down
+    schedule=lambda share: min(0.1 + 45 * share, 1 - share)  # up for a fiftieth, then down
 )
-DEVICE = ns.Device(step_time="100 ms")
-SERVER = ns.Node(DEVICE, ns.Link("10 Gbit/s", latency="1 ms"))
-NEAR = ns.Node(DEVICE, "home-cable")
-FAR = ns.Node(DEVICE, ns.Link("1 Mbit/s", latency="300 ms"))
-CROWDS = {
-    "all near": ns.Cluster([SERVER] + (2 * HALF - 1) * [NEAR]),
-    "half far": ns.Cluster([SERVER] + (HALF - 1) * [NEAR] + HALF * [FAR]),
+SAMPLE_SECONDS = 0.003
+FAR = ns.Link("1 Mbit/s", latency="300 ms")
+CROWDS = {  # the links of all but the server
+    "all near": (2 * HALF - 1) * ["home-cable"],
+    "half far": (HALF - 1) * ["home-cable"] + HALF * [FAR],
+    "the near half alone": (HALF - 1) * ["home-cable"],
 }
-OUTER = {"lr": (2e-3, 6e-2), "outer_lr": (0.2, 1.5), "momentum": (0.0, 0.9)}
-ADAPTIVE, STRENGTH = parameter_server(correction="adaptive"), {"strength": (0.2, 200.0)}
-METHODS = {  # the algorithm, its optimizer, and what is searched
-    "synchronous SGD": (parameter_server(synchronous=True), "AdamW", {"lr": (4e-3, 0.2)}),
-    "DiLoCo": (diloco(every=EVERY), "AdamW", OUTER),
-    "asynchronous SGD": (parameter_server(), "AdamW", {"lr": (2e-4, 1e-2)}),
-    "DC-ASGD, AdamW": (ADAPTIVE, "AdamW", {"lr": (4e-4, 2e-2)} | STRENGTH),
-    "DC-ASGD, plain SGD": (ADAPTIVE, "SGD", {"lr": (0.02, 1.0)} | STRENGTH),
-    "asynchronous DiLoCo": (async_diloco(every=EVERY), "AdamW", OUTER),
+BATCHES = {"batch_size": [16, 32, 64, 128]}
+LOCAL = {"lr": (4e-3, 0.1), "outer_lr": (0.2, 1.5), "momentum": (0.0, 0.9), "every": [2, 4, 8, 16]}
+STRENGTH = {"strength": (0.2, 200.0)}
+server = partial(parameter_server, compress="int8")
+WAITING = {  # the algorithm, its optimizer, and what is searched beside the batch
+    "synchronous SGD": (server(synchronous=True), "AdamW", {"lr": (4e-3, 0.2)}),
+    "DiLoCo": (diloco(compress="int8"), "AdamW", LOCAL),
 }
+STALE = {
+    "asynchronous SGD": (server(), "AdamW", {"lr": (3e-4, 2e-2)}),
+    "DC-ASGD, AdamW": (server(correction="adaptive"), "AdamW", {"lr": (6e-4, 3e-2)} | STRENGTH),
+    "DC-ASGD, plain SGD": (server(correction="adaptive"), "SGD", {"lr": (0.02, 1.0)} | STRENGTH),
+    "asynchronous DiLoCo": (async_diloco(compress="int8"), "AdamW", LOCAL),
+}
+METHODS = WAITING | STALE
 
 
-def digits(optimizer, lr):
-    return DIGITS.replace(optimizer=getattr(torch.optim, optimizer), lr=lr)
+def digits(optimizer, lr, batch_size):
+    return DIGITS.replace(optimizer=getattr(torch.optim, optimizer), lr=lr, batch_size=batch_size)
 
 
-def tuned(method, algorithm, optimizer, search):
+def cluster(crowd, batch_size):
+    device = ns.Device(step_time=f"{batch_size * SAMPLE_SECONDS} s")
+    links = [ns.Link("10 Gbit/s", latency="1 ms"), *CROWDS[crowd]]
+    return ns.Cluster([ns.Node(device, link) for link in links], schedule="butterfly")
+
+
+def tuned(crowd, method):
+    algorithm, optimizer, search = METHODS[method]
     rows = scenario.tuned(
         algorithm=algorithm,
         task=digits,
+        cluster=cluster,
         optimizer=optimizer,
-        cluster=CROWDS,
-        steps=STEPS,
-        eval_every=EVERY,
-        search=search,
-        trials=8,
+        crowd=crowd,
+        tokens=SAMPLES,
+        eval_every=2,
+        stop_at_loss=TARGET,
+        target_loss=TARGET,
+        minimize="time_to_loss",
+        search=search | BATCHES,
+        trials=16,
     )
-    return rows.assign(method=method)
+    return rows.assign(crowd=crowd, method=method)
 
 
-table = pd.concat([tuned(name, *method) for name, method in METHODS.items()], ignore_index=True)
-table["time_to_loss"] = [run.time_to_loss(TARGET) for run in table["run"]]
+cells = [(crowd, method) for crowd in ("all near", "half far") for method in METHODS]
+cells += [("the near half alone", method) for method in WAITING]
+table = pd.concat([tuned(*cell) for cell in cells], ignore_index=True)
 table["staleness"] = [pd.Series(run.records.get("staleness", [0])).mean() for run in table["run"]]
 scenario.show(
-    f"Trained: an MLP on handwritten digits, with {2 * HALF} workers and {2 * HALF * STEPS:,} "
-    "batches in all. A step takes 100 ms. Near is home cable, and far is 1 Mbit/s with a latency "
-    f"of 300 ms. The target is a loss of {TARGET}.",
-    table.groupby(["cluster", "method"]).agg(
-        loss=("final_loss", spread),
+    f"Trained: an MLP on handwritten digits, with {2 * HALF} workers, until a loss of {TARGET} or "
+    f"{SAMPLES:,} samples. A sample takes 3 ms, and updates travel in 8 bits. Near is home cable, "
+    "and far is 1 Mbit/s with a latency of 300 ms.",
+    table.groupby(["crowd", "method"], sort=False).agg(
         **{"seconds to target": ("time_to_loss", partial(spread, digits=1))},
         **{"mean staleness": ("staleness", "mean")},
         settings=("settings", "first"),
     ),
 )
 
-figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained", sharey=True)
-labels = {"final_loss": "Held-out loss at equal samples", "time_to_loss": "Seconds to the target"}
-for ax, (value, label) in zip(axes, labels.items(), strict=True):
-    for shift, (crowd, rows) in zip((-0.1, 0.1), table.groupby("cluster"), strict=True):
-        places = rows["method"].map(list(METHODS).index) + shift
-        ax.plot(rows[value], places, "o", alpha=0.7, label=crowd)
-    ax.set(xlabel=label, xlim=0, ylim=(len(METHODS) - 0.5, -0.5))
-    ax.set_yticks(range(len(METHODS)), list(METHODS))
-    ax.grid(axis="y", alpha=0.3)
-axes[1].legend(frameon=False)
-figure.suptitle("Trained, on a simulated clock: a dot for each seed", weight="bold")
+figure, ax = plt.subplots(figsize=(8, 4.5), layout="constrained")
+for shift, (crowd, rows) in zip((-0.2, 0, 0.2), table.groupby("crowd"), strict=True):
+    places = rows["method"].map(list(METHODS).index) + shift
+    ax.plot(rows["time_to_loss"], places, "o", alpha=0.7, label=crowd)
+ax.set(xlabel="Seconds to the target", xlim=0, ylim=(len(METHODS) - 0.5, -0.5))
+ax.set_yticks(range(len(METHODS)), list(METHODS))
+ax.grid(axis="y", alpha=0.3)
+ax.legend(frameon=False)
+ax.set_title("Trained, on a simulated clock: a dot for each seed", weight="bold")
 scenario.finish(figure)
