@@ -47,9 +47,6 @@ def publish(name: str, out: Path, docs: Path = DOCS) -> None:
     page, result = docs / "findings" / f"{name}.md", concluded(name, out)
     replace_section(page, "numbers", (out / f"{name}.md").read_text(encoding="utf-8"))
     publish_verdict(name, result, docs)
-    if not result["resumed"]:
-        cost = f"`python scenarios/{name}.py` took {result['cpu_seconds']:,.0f} CPU seconds."
-        replace_section(page, "cost", cost)
     _shrink(out / f"{name}.png", page.with_suffix(".png"))
 
 

@@ -110,7 +110,9 @@ class Experiment:
                 f" The target is {self._target:.3f}, which is {self.margin:.0%} below the bigrams."
                 " A method that misses it gets twice the tokens."
             )
-        figures |= {"MB sent": ("MB", "mean"), **columns, "settings": ("settings", "first")}
+        if table["MB"].any():
+            figures["MB sent"] = ("MB", "mean")
+        figures |= {**columns, "settings": ("settings", "first")}
         summary = table.groupby(by, sort=False).agg(**figures).reset_index()
         summary = summary.astype(dict.fromkeys(by, object))
         last = pd.DataFrame({by[0]: ["bigrams"], "loss": [f"{self.bigrams:.3f}"]})
@@ -120,9 +122,9 @@ class Experiment:
         """The final loss of each method, beside the bigrams."""
         style.axes(ax)
         ax.plot(table["final_loss"], table[by], "o", color=style.BLUE, alpha=0.6)
-        ax.axvline(self.bigrams, color=style.MUTED, linestyle="--", label="bigrams")
+        ax.axvline(self.bigrams, color=style.MUTED, linestyle="--")
+        ax.text(self.bigrams, -0.4, "bigrams ", ha="right", va="top", color=style.MUTED)
         ax.set(xlabel="Held-out loss", ylim=(table[by].nunique() - 0.5, -0.5))
-        ax.legend(frameon=False, fontsize=9, loc="upper right")
         style.heading(ax, None, "Loss at equal tokens", [], "trained: a dot for each seed")
 
     @property

@@ -4,26 +4,36 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario
 from experiment import CONTEXT, Experiment
-from verdicts import Verdict, beats_bigrams
+from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
 from netsim.algorithms import ddp, expert_parallel, learning_at_home
 from netsim.tasks.code import library_source
 
 
-def conditions(grown, hidden, losses, baseline):
+def conditions(grown, hidden, trained):
     one, *_, most = grown.all("infiniband-hdr")
     yield "on InfiniBand, 32 experts keep over half the speed of one", most > 0.5 * one
     kept = {name: hidden[name, 100] / hidden[name, 1] for name in ("in step", "16 in flight")}
     yield "at 100 ms, 16 batches in flight keep over half their speed", kept["16 in flight"] > 0.5
     yield "synchronous experts keep under a fifth of theirs", kept["in step"] < 0.2
-    learned = [beats_bigrams(loss, baseline["bigrams", "loss"]) for loss in losses.all("loss")[3:]]
-    yield "no run on several nodes is 5% below the bigrams", not any(learned)
+    alone = hidden["one node", 1]
+    yield "one node that holds them all is quicker than any four", max(hidden.all(1)[1:]) < alone
+    dense, eight, _, bigrams = trained.all("loss")
+    yield "the model with one expert is 5% below the bigrams", beats_bigrams(dense, bigrams)
+    yield "8 experts lower its loss, by under 6%", below(eight, dense) and eight > 0.94 * dense
+    tokens = "k tokens to target"
+    yield (
+        "Learning@home needs over twice one node's tokens",
+        trained["Learning@home, experts=8", tokens].low
+        > 2 * trained["one node, experts=8", tokens].high,
+    )
 
 
 VERDICT = Verdict(
-    "What experts gain in loss can't be told at this size. Their capacity costs little time on "
-    "InfiniBand, and between volunteers many batches in flight hide the latency.",
+    "Experts lower a small model's loss by a few percent, and cost little time on InfiniBand; a "
+    "factor of 8 can't be told at this size. Between volunteers, batches in flight hide the "
+    "latency, but one node that can hold the model is quicker and learns more from each token.",
     "timed, trained",
     conditions,
 )
@@ -84,7 +94,7 @@ def mixture(experts):
 
 rows = {
     f"one node, experts={count}": experiment.tuned(ddp(), 1, None, (16, 32, 64), mixture(count))
-    for count in COUNTS
+    for count in scenario.size([1, 8], [1, 8], COUNTS)
 }
 rows["Learning@home, experts=8"] = experiment.tuned(
     learning_at_home(in_flight=4),
@@ -96,8 +106,8 @@ rows["Learning@home, experts=8"] = experiment.tuned(
 )
 trained = pd.concat(each.assign(method=name) for name, each in rows.items())
 experiment.show(
-    f"a small GPT with one expert to a token. Learning@home has {NODES} nodes that are 100 ms "
-    "apart, each with 4 batches in flight. All train",
+    f"a small GPT with one expert to a token (Learning@home has {NODES} nodes 100 ms apart, each "
+    "with 4 batches in flight)",
     trained,
     ["method"],
 )

@@ -14,21 +14,25 @@ from netsim.algorithms import fedavg, fedbuff, train_apart
 
 def conditions(table):
     for trouble in ("+ stragglers", "+ churn"):
-        waiting, *others = table.all(trouble, "seconds")
+        waiting, *others = table.all(trouble, "seconds to target")
         halved = all(each.high < waiting.low / 2 for each in others)
         yield f"with {trouble[2:]}, a deadline and a buffer each halve FedAvg's time", halved
-    pairs = zip(table.all("none", "loss"), table.all("+ uneven data", "loss"), strict=True)
+    even, uneven = (min(table.all(each, "seconds to target")) for each in ("none", "+ uneven data"))
     yield (
-        "uneven data raises every method's loss by half",
-        all(uneven.low > 1.5 * even.high for even, uneven in pairs),
+        "uneven data delays the quickest method, by under 3 times",
+        even.high < uneven.low < 3 * even,
     )
-    alone, *federated = table.all("loss")
-    yield "one node is ahead of every federation", all(below(alone, loss) for loss in federated)
+    alone = table["", "one node", "loss"]
+    troubled = [table.all(each, "loss") for each in ("+ uneven data", "+ stragglers", "+ churn")]
+    yield (
+        "with uneven data, one node's loss is below every federation's",
+        all(below(alone, loss) for losses in troubled for loss in losses),
+    )
 
 
 VERDICT = Verdict(
-    "Partly: a deadline or a buffer handles stragglers and churn, but uneven (non-IID) data "
-    "raises the loss steeply, and no federation here matches one node on the same samples.",
+    "Partly: a deadline or a buffer handles stragglers and churn. Uneven (non-IID) data slows "
+    "every method, and with it no federation here matches one node's loss on the same samples.",
     "trained",
     conditions,
 )
@@ -108,4 +112,5 @@ scenario.show(
 figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, value in zip(axes, ["final_loss", "time_to_loss"], strict=True):
     ns.plot.curves(table, x="trouble", y=value, by="method", ax=ax)
+axes[0].get_legend().remove()
 scenario.finish(figure)

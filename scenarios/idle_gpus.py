@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario, ranged
 from experiment import Experiment
-from verdicts import Verdict, below
+from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
 from netsim.algorithms import ddp, sparse_loco
@@ -12,6 +12,16 @@ from netsim.demo.projection import BATCHES, GPU, MODEL, TOKENS, days_to_match, t
 
 
 def conditions(trained, others, crowds, compressed):
+    *losses, bigrams = trained.all("loss")
+    yield (
+        "on four nodes, the small model is 5% below the bigrams",
+        beats_bigrams(losses[1], bigrams),
+    )
+    one, four, sixteen = (trained[nodes, "k tokens to target"] for nodes in (1, 4, 16))
+    yield (
+        "more nodes need more tokens: sixteen over twice as many as four",
+        below(one, four) and sixteen.low > 2 * four.high,
+    )
     yield "offered 1,024 volunteers, no best plan uses 100", max(crowds.all("used")) < 100
     alone = others["one RTX 4090, always on", "days"]
     days = crowds.all("days")
@@ -41,7 +51,7 @@ TRIED = BATCHES[: scenario.size(1, 5, 5)]
 HOME = ns.Prices(per_kwh=0.2, host_power=100)
 RENTED = ns.Prices(per_kwh=0, per_gpu_hour=2.5, host_power=2000)
 BATCH = 256  # sequences in a step: the law's best for these tokens
-REPLICAS = scenario.size([2], [4, 16, 64], [4, 16, 64, 256])
+REPLICAS = scenario.size([2], [4, 16], [4, 16, 64])
 SEARCH = {"outer_lr": (0.25, 1.6), "every": [5, 15, 45]}
 
 experiment = Experiment(scenario, scenario.size(512, 768_000, 3_072_000), trials=8, margin=0.15)

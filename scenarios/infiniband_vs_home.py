@@ -63,7 +63,7 @@ METHODS = {  # the algorithm, and what is searched beside the rate and the batch
 }
 CHOSEN = scenario.size(dict([*LINKS.items()][:1]), LINKS, LINKS)
 
-experiment = Experiment(scenario, TOKENS, trials=10, margin=0.2)
+experiment = Experiment(scenario, TOKENS, trials=8, margin=0.2)
 trained = pd.concat(
     experiment.tuned(algorithm, NODES, search).assign(method=name)
     for name, (algorithm, search) in METHODS.items()

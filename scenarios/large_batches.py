@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario, ranged
 from experiment import Experiment
-from verdicts import Verdict, below
+from verdicts import Verdict, beats_bigrams, below
 
 import netsim as ns
 from netsim.algorithms import ddp, gossip
@@ -12,6 +12,13 @@ from netsim.demo import projection
 
 
 def conditions(trained, best, by_batch):
+    small, middling, large = (trained[batch, "k tokens to target"] for batch in (8, 32, 128))
+    learned = beats_bigrams(trained[128, "loss"], trained["bigrams", "loss"])
+    yield "even at its largest batch, the small model is 5% below the bigrams", learned
+    yield (
+        "four times its batch costs under a quarter more tokens, and sixteen times over half more",
+        middling < 1.25 * small and large > 1.5 * small,
+    )
     alone = best["none", "days"]
     fibre = best["home-fibre-gigabit", "all-reduce", "days"]
     yield (

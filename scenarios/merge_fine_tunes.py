@@ -15,24 +15,29 @@ from netsim.algorithms import train_apart
 
 
 def conditions(table):
-    same, similar, dissimilar = (
-        table[tasks, "one base, averaged", "loss"]
-        for tasks in ("the same", "similar", "dissimilar")
-    )
+    def best(tasks):
+        return min(
+            table[tasks, f"one base, {how}", "loss"] for how in ("averaged", "task arithmetic")
+        )
+
+    same, similar, dissimilar = map(best, ("the same", "similar", "dissimilar"))
     right = table["the same", "one base, averaged", "% right"]
     yield "on one task, the mean from one base reads over 90% of the digits", right > 90
-    yield "its loss rises as the tasks differ", below(same, similar) and below(similar, dissimilar)
+    rises = below(same, similar) and below(similar, dissimilar)
+    yield "the loss of the best merge from one base rises as the tasks differ", rises
     unrelated = table["the same", "unrelated, averaged", "loss"]
     yield (
-        "on one task, the mean of unrelated models has over twice its loss",
+        "on one task, the mean of unrelated models has over twice that loss",
         unrelated.low > 2 * same.high,
     )
+    matched = table["the same", "unrelated, matched", "% right"]
+    yield "once they are matched, it reads over 90% too", matched > 90
 
 
 VERDICT = Verdict(
-    "True, by degrees: the mean of two fine-tunes of one base is good when their task is the "
-    "same, and falls behind as the tasks differ. The mean of unrelated models is poor even on one "
-    "task.",
+    "Partly: a merge is good when the fine-tunes' task is the same, and falls behind as the tasks "
+    "differ. The mean of unrelated models is poor, but these small ones merge well once their "
+    "hidden units are matched.",
     "trained",
     conditions,
 )
@@ -116,4 +121,5 @@ figure, axes = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
 for ax, value in zip(axes, ["final_loss", "% right"], strict=True):
     ns.plot.curves(table, x="tasks", y=value, by="method", ax=ax)
 axes[1].get_legend().remove()
+figure.suptitle("Trained: merges of two fine-tunes", weight="bold")
 scenario.finish(figure)

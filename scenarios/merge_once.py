@@ -12,22 +12,20 @@ import netsim as ns
 from netsim.algorithms import ddp, merge_once
 
 
-def conditions(losses, baseline):
-    one, several = (
-        losses[400, f"merged, {case}", "loss"] for case in ("one start", "several starts")
-    )
-    copy = losses[400, "merged, one start", "a copy alone"]
-    yield (
-        "no merged model is 5% below the bigrams",
-        not beats_bigrams(one, baseline["bigrams", "loss"]),
-    )
-    yield "after 400 steps, the merge from one start is no better than a copy", not below(one, copy)
-    yield "the merge from several starts is worse than that from one", below(one, several)
+def conditions(table):
+    alone, bigrams = table["one copy alone", "loss"], table["bigrams", "loss"]
+    yield "one copy alone is 5% below the bigrams", beats_bigrams(alone, bigrams)
+    one, several = (table[f"merged, {case}", "loss"] for case in ("one start", "several starts"))
+    yield "the merge from one start is behind that copy", below(alone, one)
+    yield "the merge from several starts is worse than the bigrams", below(bigrams, several)
+    late = "merged, 50% together"
+    yield "after half the run together, the merge is ahead of it", below(table[late, "loss"], alone)
+    yield "that merge ends within 6% of DDP", table[late, "% above the first"].high < 6
 
 
 VERDICT = Verdict(
-    "Can't be told at this size: the copies hardly beat a table of letter pairs. In these short "
-    "runs a merge from one start gains nothing, and one from several starts fails.",
+    "Right for copies that part at the start: their merge is worse than one copy alone. Copies "
+    "that first train together for half the run merge well, a few percent behind DDP.",
     "trained",
     conditions,
 )

@@ -1,6 +1,7 @@
 """Claim 4: averaging works until the copies diverge. How many nodes, and for how long?"""
 
 import math
+from itertools import pairwise
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -14,32 +15,28 @@ from netsim.demo import projection
 
 
 def conditions(trained, projected):
-    two, eight = (trained.all(nodes, "loss") for nodes in (2, 8))
-    bigrams = trained["bigrams", "loss"]
+    *losses, bigrams = trained.all("loss")
+    yield "every run is 5% below the bigrams", all(beats_bigrams(each, bigrams) for each in losses)
+    two, eight = (trained.all(nodes, "% above the first") for nodes in (2, 8))
+    yield "two nodes lose under 4% up to 384 steps", all(gap.high < 4 for gap in two[:3])
+    yield "eight lose under 5% at 24 steps, and over 15% at 1,536", eight[0] < 5 and eight[3] > 15
+    yield "at every interval eight lose more than two", all(map(below, two, eight))
+    rises = [later - sooner for sooner, later in pairwise(eight)]
     yield (
-        "every run on two nodes is 5% below the bigrams",
-        all(beats_bigrams(loss, bigrams) for loss in two),
-    )
-    yield (
-        "a sync every 10 steps is ahead of one every 500",
-        below(two[0], two[-1]) and below(eight[0], eight[-1]),
-    )
-    yield (
-        "that difference is larger on eight nodes than on two",
-        eight[-1] - eight[0] > two[-1] - two[0],
-    )
-    yield (
-        "eight nodes with two rounds learn too little to be evidence",
-        not beats_bigrams(eight[-1], bigrams),
+        "on eight, each fourfold interval adds to the loss, and none twice what another does",
+        0 < max(rises) < 2 * min(rises),
     )
     rows = zip(*(projected.all(every) for every in (10, 30, 100, 300, 1000)), strict=True)
-    yield "no projected row is quickest at 1,000 steps", all(days[-1] > min(days) for days in rows)
+    yield (
+        "in no projected row is the range at 1,000 steps apart from the quickest",
+        not any(below(min(days), days[-1]) for days in rows),
+    )
 
 
 VERDICT = Verdict(
-    "The loss rises with the interval, and faster with more nodes; whether there is a cliff can't "
-    "be told at this size. For a 1B model, the law's best guess is a sync every few hundred "
-    "steps or sooner.",
+    "On a small model, two nodes bear hundreds of steps between syncs, and eight only a few dozen. "
+    "Tuned for each interval, the loss rises steadily, with no cliff up to 1,536 steps. For a 1B "
+    "model the law can't tell which interval is best.",
     "trained, projected",
     conditions,
 )
@@ -98,7 +95,7 @@ lines = grid.assign(nodes=grid["nodes"].map("{} nodes".format))
 ns.plot.curves(lines, x="every", by="nodes", title="Loss against the interval", ax=first)
 first.axhline(exact["final_loss"].mean(), color="black", linestyle=":", label="one node")
 first.axhline(experiment.bigrams, color="0.6", linestyle="--", label="bigrams")
-first.legend(frameon=False, fontsize=9)
+first.legend(frameon=False, fontsize=9, loc="upper left", bbox_to_anchor=(0, 0.93))
 for ax, (link, rows) in zip(others, projected.groupby("link", sort=False), strict=False):
     ns.plot.heatmap(rows, x="every", y="nodes", value="days", title=f"Projected: {link}", ax=ax)
 scenario.finish(figure)

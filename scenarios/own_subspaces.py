@@ -6,24 +6,28 @@ from common import Scenario
 from experiment import OUTER, Experiment
 from verdicts import Verdict, beats_bigrams, below
 
-from netsim.algorithms import ddp, diloco, subspaces
+from netsim.algorithms import diloco, subspaces
 
 
-def conditions(losses, baseline):
-    _, averaging, *partitions = losses.all("loss")
-    learned = [
-        beats_bigrams(loss, baseline["bigrams", "loss"]) for loss in (averaging, *partitions)
-    ]
-    yield "no run on several nodes is 5% below the bigrams", not any(learned)
+def conditions(table):
+    averaging, *partitions, once, bigrams = table.all("loss")
     yield (
-        "averaging is ahead of every partition",
+        "every partition that syncs is 5% below the bigrams",
+        all(beats_bigrams(loss, bigrams) for loss in partitions),
+    )
+    yield (
+        "at equal traffic, DiLoCo is ahead of each",
         all(below(averaging, loss) for loss in partitions),
     )
+    rival = table["DiLoCo", "k tokens to target"]
+    others = [table[f"by {part}", "k tokens to target"] for part in ("weight", "neuron", "layer")]
+    yield "each needs over 1.3 times its tokens", all(each > 1.3 * rival for each in others)
+    yield "layers that are joined only once are worse than the bigrams", below(bigrams, once)
 
 
 VERDICT = Verdict(
-    "Can't be told at this size: no run on several nodes beats a table of letter pairs by a clear "
-    "margin. In these short runs every partition is behind plain averaging.",
+    "It learns, but it does not pay: at equal traffic every partition is behind DiLoCo, in which "
+    "all train all the weights. Layers that are trained apart and joined once fail.",
     "trained",
     conditions,
 )
@@ -31,7 +35,6 @@ scenario = Scenario(__doc__, VERDICT)
 NODES, TOKENS, EVERY = scenario.size((2, 512, 1), (4, 768_000, 10), (8, 3_072_000, 10))
 DEALT = {"lr": (7e-4, 2e-2), "redraw": [False, True]}
 METHODS = {  # the algorithm, and what is searched beside the rate and the batch
-    "DDP": (ddp(), {}),
     "DiLoCo": (diloco(every=2 * EVERY), OUTER),  # an all-reduce sends twice what gathering does
     "by weight": (subspaces(by="random", every=EVERY), DEALT),
     "by neuron": (subspaces(by="neuron", every=EVERY), DEALT),

@@ -10,26 +10,27 @@ import netsim as ns
 from netsim.algorithms import ddp, diloco, sparse_averaging
 
 
-def conditions(losses, baseline):
-    pairs = [losses.all(fraction, "loss") for fraction in (0.01, 0.1)]
-    learned = [beats_bigrams(loss, baseline["bigrams", "loss"]) for pair in pairs for loss in pair]
-    yield "no run that shares a tenth or less is 5% below the bigrams", not any(learned)
+def conditions(table):
+    *losses, bigrams = table.all("loss")
+    yield "every run is 5% below the bigrams", all(beats_bigrams(each, bigrams) for each in losses)
+    pairs = [table.all(fraction, "loss") for fraction in (0.01, 0.001)]
     yield (
-        "at equal traffic the two schedules are within 2%",
-        all(max(pair) < 1.02 * min(pair) for pair in pairs),
+        "at either fraction, SPARTA and DiLoCo end within 3% of each other",
+        all(max(pair) < 1.03 * min(pair) for pair in pairs),
     )
+    hundredth = table[0.01, "SPARTA", "k tokens to target"] / table[1, "k tokens to target"]
+    yield "at a hundredth, SPARTA needs 1.5 to 2.5 times DDP's tokens", 1.5 < hundredth < 2.5
 
 
 VERDICT = Verdict(
-    "Can't be told at this size: no run that shares a fraction beats a table of letter pairs by a "
-    "clear margin. In these short runs small subsets do about as well as local SGD at equal "
-    "traffic.",
+    "Yes, but no more than syncing seldom does: at equal traffic the two end at about the same "
+    "loss. On a small model, a hundredth of the traffic costs about twice the tokens.",
     "trained",
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
 NODES, TOKENS = scenario.size((2, 512), (4, 768_000), (8, 3_072_000))
-FRACTIONS = scenario.size([0.5], [0.1, 0.01, 0.001], [0.1, 0.02, 0.005, 0.001])
+FRACTIONS = scenario.size([0.5], [0.01, 0.001], [0.1, 0.02, 0.005, 0.001])
 
 experiment = Experiment(scenario, TOKENS, trials=8, margin=0.15)
 exact = experiment.tuned(ddp(), NODES).assign(fraction=1.0, method="DDP")

@@ -1,5 +1,6 @@
 """Claim 7: a volunteer's update is stale on arrival, so asynchronous training can't work."""
 
+import math
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -13,28 +14,30 @@ from netsim.algorithms import async_diloco, diloco, parameter_server
 
 
 def conditions(table):
-    def figures(crowd, column):
-        stale = ("asynchronous SGD", "DC-ASGD, AdamW", "DC-ASGD, plain SGD", "asynchronous DiLoCo")
-        waiting = min(table[crowd, method, column] for method in ("synchronous SGD", "DiLoCo"))
-        return waiting, min(table[crowd, method, column] for method in stale)
+    def quickest(crowd, methods):
+        return min(table[crowd, method, "seconds to target"] for method in methods)
 
-    losses = [figures(crowd, "loss") for crowd in ("all near", "half far")]
+    waiting = ("synchronous SGD", "DiLoCo")
+    stale = ("asynchronous SGD", "DC-ASGD, AdamW", "DC-ASGD, plain SGD", "asynchronous DiLoCo")
+    yield "every method reaches the target", max(table.all("seconds to target")) < math.inf
     yield (
-        "the best asynchronous loss is within 0.07 of the best synchronous one",
-        all(stale < waiting + 0.07 for waiting, stale in losses),
+        "with all near, no asynchronous method is ahead of the best synchronous one",
+        not below(quickest("all near", stale), quickest("all near", waiting)),
     )
-    waiting, stale = figures("all near", "seconds to target")
-    yield "with all near, a synchronous method is first at the target", below(waiting, stale)
-    waiting, stale = figures("half far", "seconds to target")
+    best = quickest("half far", stale)
     yield (
-        "with half far, an asynchronous one takes under half its time",
-        stale.high < waiting.low / 2,
+        "with half far, an asynchronous one takes under a fifth of the time",
+        best.high < quickest("half far", waiting).low / 5,
+    )
+    yield (
+        "it is not ahead of synchronous training on the near half alone",
+        not below(best, quickest("the near half alone", waiting)),
     )
 
 
 VERDICT = Verdict(
-    "Wrong: asynchronous training works. With equal links it is slower than synchronous training, "
-    "but where half the links are slow it reaches the target in under half the time.",
+    "Wrong: asynchronous training works. Where half the links are slow it is many times as quick "
+    "as waiting for them, but no quicker than a synchronous run that leaves those workers out.",
     "trained",
     conditions,
 )
@@ -51,7 +54,7 @@ CROWDS = {  # the links of all but the server
     "half far": (HALF - 1) * ["home-cable"] + HALF * [FAR],
     "the near half alone": (HALF - 1) * ["home-cable"],
 }
-BATCHES = {"batch_size": [16, 32, 64, 128]}
+BATCHES = {"batch_size": [8, 16, 32, 64]}
 LOCAL = {"lr": (4e-3, 0.1), "outer_lr": (0.2, 1.5), "momentum": (0.0, 0.9), "every": [2, 4, 8, 16]}
 STRENGTH = {"strength": (0.2, 200.0)}
 server = partial(parameter_server, compress="int8")

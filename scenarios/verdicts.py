@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 Conditions = Iterable[tuple[str, bool]]
-_NUMBER = r"([-+]?\d[\d,]*\.?\d*(?:e[-+]?\d+)?)"
+_NUMBER = r"([-+]?\d[\d,]*\.?\d*(?:e[-+]?\d+)?|\binf\b)"
 
 
 class Figure(float):

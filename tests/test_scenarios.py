@@ -147,6 +147,7 @@ def test_cells_are_read_with_their_ranges(script):
     ]
     assert table["b", "days"] == math.inf
     assert verdicts.below(second, last) and not verdicts.below(first, second)
+    assert verdicts.Figure.read("30 (1.8 to inf)").high == math.inf
     with pytest.raises(KeyError, match="2 rows"):
         table["a", "days"]
 
