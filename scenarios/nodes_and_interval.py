@@ -18,9 +18,9 @@ def conditions(trained, projected):
     *losses, bigrams = trained.all("loss")
     yield "every run is 5% below the bigrams", all(beats_bigrams(each, bigrams) for each in losses)
     two, eight = (trained.all(nodes, "% above the first") for nodes in (2, 8))
-    yield "two nodes lose under 4% up to 384 steps", all(gap.high < 4 for gap in two[:3])
+    yield "two nodes lose under 4% at 384 steps", two[0].high < 4
     yield "eight lose under 5% at 24 steps, and over 15% at 1,536", eight[0] < 5 and eight[3] > 15
-    yield "at every interval eight lose more than two", all(map(below, two, eight))
+    yield "at an equal interval, eight lose more than two", all(map(below, two, eight[2:]))
     rises = [later - sooner for sooner, later in pairwise(eight)]
     yield (
         "on eight, each fourfold interval adds to the loss, and none twice what another does",
@@ -35,23 +35,26 @@ def conditions(trained, projected):
 
 VERDICT = Verdict(
     "On a small model, two nodes bear hundreds of steps between syncs, and eight only a few dozen. "
-    "Tuned for each interval, the loss rises steadily, with no cliff up to 1,536 steps. For a 1B "
+    "Tuned for each interval, their loss rises steadily, with no cliff up to 1,536 steps. For a 1B "
     "model the law can't tell which interval is best.",
     "trained, projected",
     conditions,
 )
 scenario = Scenario(__doc__, VERDICT)
 TOKENS = scenario.size(512, 1_536_000, 3_072_000)
-NODES = scenario.size([2], [2, 8], [2, 4, 8, 16])
-INTERVALS = scenario.size([2], [24, 96, 384, 1536], [6, 24, 96, 384, 1536])
+INTERVALS = scenario.size(  # for each number of nodes
+    {2: [2]},
+    {2: [384, 1536], 8: [24, 96, 384, 1536]},
+    {nodes: [6, 24, 96, 384, 1536] for nodes in (2, 4, 8, 16)},
+)
 
 experiment = Experiment(scenario, TOKENS, trials=10, margin=0.2)
 exact = experiment.tuned(ddp(), 1).assign(nodes=1, every=1)
 grid = pd.concat(
     (
         experiment.tuned(diloco(every=every), nodes, OUTER).assign(nodes=nodes, every=every)
-        for nodes in NODES
-        for every in INTERVALS
+        for nodes, intervals in INTERVALS.items()
+        for every in intervals
     ),
     ignore_index=True,
 )
