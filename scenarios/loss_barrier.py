@@ -103,4 +103,5 @@ for ax, network in zip(axes, NETWORKS, strict=True):
     )
     ax.set(xlabel="From one copy to the other", ylabel="Held-out loss")
     ax.label_outer()
+figure.suptitle("Trained: the loss between two copies", weight="bold")
 scenario.finish(figure)
