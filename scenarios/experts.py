@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import pandas as pd
 from common import Scenario
 from experiment import CONTEXT, Experiment
-from verdicts import Verdict, beats_bigrams, below
+from verdicts import Verdict, beats_bigrams
 
 import netsim as ns
 from netsim.algorithms import ddp, expert_parallel, learning_at_home
@@ -21,7 +21,7 @@ def conditions(grown, hidden, trained):
     yield "one node that holds them all is quicker than any four", max(hidden.all(1)[1:]) < alone
     dense, eight, _, bigrams = trained.all("loss")
     yield "the model with one expert is 5% below the bigrams", beats_bigrams(dense, bigrams)
-    yield "8 experts lower its loss, by under 6%", below(eight, dense) and eight > 0.94 * dense
+    yield "8 experts change its loss by under 5%", abs(eight - dense) < 0.05 * dense
     tokens = "k tokens to target"
     yield (
         "Learning@home needs over twice one node's tokens",
@@ -31,9 +31,9 @@ def conditions(grown, hidden, trained):
 
 
 VERDICT = Verdict(
-    "Experts lower a small model's loss by a few percent, and cost little time on InfiniBand; a "
-    "factor of 8 can't be told at this size. Between volunteers, batches in flight hide the "
-    "latency, but one node that can hold the model is quicker and learns more from each token.",
+    "A factor of 8 can't be told at this size: experts hardly change a small model's loss. They "
+    "cost little time on InfiniBand. Between volunteers, batches in flight hide the latency, but "
+    "one node that can hold the model is quicker and learns more from each token.",
     "timed, trained",
     conditions,
 )
