@@ -1,5 +1,6 @@
 import errno
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -66,8 +67,13 @@ def made(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def default_interrupts():
-    """The course and the scenarios change this for their whole process."""
+    """The course and the scenarios change this for their whole process.
+
+    A shell starts a background job with SIGINT ignored, which would hide the tests' Ctrl-C.
+    """
     import netsim as ns
 
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     ns.raise_on_interrupt(False)

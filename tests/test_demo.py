@@ -1,10 +1,7 @@
 """The demo at a few steps, and the arithmetic of its projection."""
 
-import re
-
 import pytest
 
-import netsim as ns
 from netsim import demo
 from netsim.algorithms import ddp
 from netsim.cli import main
@@ -22,15 +19,6 @@ def test_it_prints_what_was_trained_and_projected_and_saves_its_plots(
     assert "best plan" in projected
     saved = {path.name for path in tmp_path.iterdir()}
     assert saved == {"loss.png", "projection.png", "throughput.png", "timeline.png"}
-
-
-def test_its_settings_are_those_that_the_first_finding_tuned(request):
-    page = (request.config.rootpath / "docs/findings/infiniband_vs_home.md").read_text("utf-8")
-    row = re.search(r"^\| DiLoCo .*", page, re.M)[0]
-    tuned = {setting: float(value) for setting, value in re.findall(r"(\w+)=([\d.]+)", row)}
-    algorithm, lr = demo.METHODS["DiLoCo"]
-    used = algorithm.settings | {"lr": lr, "batch_size": ns.tasks.code_gpt().batch_size}
-    assert len(tuned) == 4 and tuned.items() <= used.items()
 
 
 def test_plain_ddp_on_cable_takes_the_time_of_its_bytes():

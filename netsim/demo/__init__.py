@@ -19,8 +19,9 @@ from netsim.rundata.labels import labelled
 from netsim.runtime.algorithm import Algorithm
 
 WORKERS = 8
-# Each with its learning rate: the best trials of `ns.tune` at the task's batch, in
-# scenarios/infiniband_vs_home.py. The compressed one takes DiLoCo's.
+# Each with its learning rate: the best at the task's batch among six trials of `ns.tune` on seed
+# 100, with lr (2.5e-3, 2.5e-2), batch_size [1, 2, 4], outer_lr (0.6, 1.6) and momentum (0.35, 0.9).
+# The compressed one takes DiLoCo's.
 METHODS = {
     "DDP": (ddp(), 0.00791),
     "DiLoCo": (diloco(every=15, outer_lr=0.98, momentum=0.561), 0.00791),
